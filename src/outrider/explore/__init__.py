@@ -1,0 +1,1 @@
+"""Which prompts get how many rollouts."""

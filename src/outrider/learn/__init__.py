@@ -1,0 +1,1 @@
+"""Weighted token sequences in, new weights out."""

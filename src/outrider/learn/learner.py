@@ -1,0 +1,176 @@
+"""The learner. It knows nothing of methods or rewards."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from outrider.config import TrainConfig
+from outrider.errors import InputError
+from outrider.learn.logprobs import OutputLayer
+from outrider.learn.losses import Tokens, token_losses
+from outrider.learn.micro_batches import MicroBatch, micro_batches, recomputing_activations
+from outrider.models import budgets
+from outrider.models.policy import Policy
+from outrider.types import Batch, Example, Floats, Metrics
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+Logprobs = dict[Example, Floats]
+
+
+@dataclass
+class Anchors:
+    """The log-probs that a step's updates are measured against."""
+
+    old: Logprobs = field(default_factory=dict)
+    reference: Logprobs = field(default_factory=dict)
+
+
+class Learner:
+    def __init__(self, policy: Policy, config: TrainConfig) -> None:
+        self.policy, self.config = policy, config
+        self.parameters = policy.trainable()
+        if not self.parameters:
+            raise InputError("The model has no trainable parameter.")
+        assert config.lr and config.token_budget
+        self.token_budget = config.token_budget
+        self.logit_rows = budgets.logit_rows(policy)
+        self.optimizer = torch.optim.AdamW(
+            self.parameters.values(),
+            lr=config.lr,
+            betas=config.optimizer.betas,
+            weight_decay=config.optimizer.weight_decay,
+            fused=True,
+        )
+        self.reference = policy  # with its adapters switched off
+        if config.loss.kl and not policy.adapters:
+            self.reference = Policy.load(policy.source, policy.hardware, policy.fast)
+
+    def update(self, batch: Batch) -> Metrics:
+        parts = np.array_split(np.arange(len(batch.groups)), self.config.minibatches)
+        parts = [part for part in parts if len(part)]
+        candidates = [[e for i in part for e in batch.groups[i]] for part in parts]
+        minibatches = [kept for part in candidates if (kept := list(filter(self._counts, part)))]
+        trained = [example for minibatch in minibatches for example in minibatch]
+
+        # The first mini-batch meets the weights that sampled it, so its own pass gives `old`.
+        anchors = Anchors(self.score(e for minibatch in minibatches[1:] for e in minibatch))
+        if self.config.loss.kl:
+            anchors.reference = self._score_reference(trained)
+        losses, norms = [], []
+        for minibatch in minibatches * self.config.epochs:
+            losses.append(self.accumulate(minibatch, batch.divisor / len(parts), anchors))
+            norms.append(self._step())
+
+        # With nothing to train, one sequence still shows whether sampler and learner agree.
+        scored = anchors.old or self.score(e for part in candidates[:1] for e in part[:1])
+        gaps = [abs(logprobs - e.completion.logprobs) for e, logprobs in scored.items()]
+        finite = [norm for norm in norms if np.isfinite(norm)]
+        return {
+            "trained_rollouts": len(trained),
+            "trained_tokens": sum(len(example.completion.tokens) for example in trained),
+            "loss": float(np.mean(losses)) if finite and finite == norms else None,
+            "grad_norm": float(np.mean(finite)) if finite else None,
+            "discarded_updates": len(norms) - len(finite),
+            "logprob_gap": float(np.concatenate(gaps).mean()) if gaps else None,
+        }
+
+    def accumulate(self, examples: Sequence[Example], divisor: float, anchors: Anchors) -> float:
+        """Add the gradient of the examples' loss to the model's, and return that loss."""
+        output = OutputLayer(self.policy, self.config.temperature, self.logit_rows)
+        batches = self._micro_batches(examples)
+        return sum(self._backward(batch, output, divisor, anchors) for batch in batches)
+
+    @torch.no_grad()
+    def score(self, examples: Iterable[Example], policy: Policy | None = None) -> Logprobs:
+        policy = policy or self.policy
+        output = OutputLayer(policy, self.config.temperature, self.logit_rows)
+        scores: Logprobs = {}
+        for batch in self._micro_batches(list(examples)):
+            scores |= _by_example(batch, output.logprobs(batch.states(policy), batch))
+        return scores
+
+    def save(self, folder: Path) -> None:
+        self.policy.save_trained(folder)
+        moments = {
+            f"{name}/{key}": value
+            for name, parameter in self.parameters.items()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+        }
+        save_file(moments, folder / OPTIMIZER_FILE)
+
+    def load_optimizer(self, folder: Path) -> None:
+        for label, value in load_file(folder / OPTIMIZER_FILE).items():
+            name, _, key = label.rpartition("/")
+            parameter = self.parameters[name]
+            self.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
+
+    def _counts(self, example: Example) -> bool:
+        """Whether any term of the example's loss is other than zero."""
+        regularised = self.config.loss.kl or self.config.loss.entropy
+        return bool(np.any(example.weight * (1 if regularised else example.advantage)))
+
+    def _micro_batches(self, examples: Sequence[Example]) -> Iterable[MicroBatch]:
+        # The plain path holds a whole micro-batch's logits.
+        budget = self.token_budget if self.policy.fast else min(self.token_budget, self.logit_rows)
+        return micro_batches(examples, budget, self.policy.fast)
+
+    def _backward(
+        self, batch: MicroBatch, output: OutputLayer, divisor: float, anchors: Anchors
+    ) -> float:
+        def column(values: Iterable[float | Floats]) -> Tensor:
+            shapes = (example.completion.tokens.shape for example in batch.examples)
+            flat = np.concatenate(list(map(np.broadcast_to, values, shapes)), dtype=np.float32)
+            return torch.as_tensor(flat, device=self.policy.hardware.device)
+
+        def anchor(known: Logprobs) -> Tensor | None:
+            return column(known[e] for e in batch.examples) if batch.examples[0] in known else None
+
+        advantages = column(example.advantage for example in batch.examples)
+        weights = column(example.weight / divisor for example in batch.examples)
+        old, reference = anchor(anchors.old), anchor(anchors.reference)
+        sums = []
+
+        def loss(picks: Tensor, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
+            tokens = Tokens(
+                logprobs=logprobs,
+                old_logprobs=logprobs.detach() if old is None else old[picks],
+                advantages=advantages[picks],
+                entropies=entropies,
+                reference_logprobs=None if reference is None else reference[picks],
+            )
+            total = (token_losses(tokens, self.config.loss) * weights[picks]).sum()
+            sums.append(total.detach())
+            return total
+
+        # Only a single long sequence can exceed the budget; it trades time for memory.
+        too_long = batch.size > self.token_budget
+        with recomputing_activations(self.policy.model) if too_long else nullcontext():
+            states = batch.states(self.policy)
+        logprobs = output.backward(states, batch, loss, self.config.loss.entropy > 0)
+        if old is None:
+            anchors.old |= _by_example(batch, logprobs)
+        return float(torch.stack(sums).sum())
+
+    def _score_reference(self, examples: Sequence[Example]) -> Logprobs:
+        adapters = self.policy.adapters
+        with adapters.disable_adapter() if adapters else nullcontext():
+            return self.score(examples, self.reference)
+
+    def _step(self) -> float:
+        limit = self.config.optimizer.max_grad_norm
+        norm = float(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit))
+        if np.isfinite(norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+
+def _by_example(batch: MicroBatch, values: Floats) -> Logprobs:
+    ends = np.cumsum([len(example.completion.tokens) for example in batch.examples])
+    return dict(zip(batch.examples, np.split(values, ends[:-1]), strict=True))

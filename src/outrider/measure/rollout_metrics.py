@@ -1,0 +1,45 @@
+"""A step's rollouts in numbers."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from outrider.rollouts.stage import Rollouts
+from outrider.types import Group, Metrics, Rollout
+
+
+def every_rollout(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts + group.unscored]
+
+
+def failure_shares(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    return {
+        "no_answer": float(np.mean([r.verdict.outcome == "no_answer" for r in rollouts])),
+        "cut_off": float(np.mean([not r.finished for r in rollouts])),
+        "timed_out": float(np.mean([r.verdict.outcome == "timed_out" for r in rollouts])),
+    }
+
+
+def rollout_metrics(stage: Rollouts) -> Metrics:
+    """Counts cover every round. Means cover first rounds, since later ones favour hard problems."""
+    sampled, first = every_rollout(stage.groups), every_rollout(stage.first_rounds)
+    scored = [group for group in stage.first_rounds if group.rollouts]
+    return {
+        "rollouts": len(sampled),
+        "rollouts_per_prompt": len(sampled) / len(stage.groups),
+        "generated_tokens": sum(len(rollout.tokens) for rollout in sampled),
+        "unscored_rollouts": sum(len(group.unscored) for group in stage.groups),
+        "reward": _mean(group.rewards.mean() for group in scored),
+        "accuracy": _mean(group.correct.mean() for group in scored),
+        "all_wrong": _mean(group.successes == 0 for group in scored),
+        "all_correct": _mean(group.successes == len(group) for group in scored),
+        "entropy": float(np.concatenate([rollout.entropies for rollout in first]).mean()),
+        "response_tokens": _mean(len(rollout.tokens) for rollout in first),
+        **failure_shares(first),
+        "grade_seconds": stage.grading_seconds,
+    }
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return float(np.mean(listed)) if listed else None

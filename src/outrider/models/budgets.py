@@ -1,0 +1,56 @@
+"""Memory budgets, in tokens, for a model on the hardware at hand."""
+
+from typing import Any
+
+from outrider.models.policy import Policy
+
+CPU_CACHE_BYTES = 4 << 30
+CPU_MICRO_BATCH_BYTES = 1 << 30
+"""A CPU gains nothing from larger batches, so it is given less than is free."""
+MOST_MICRO_BATCH_TOKENS = 32768
+LEAST_MICRO_BATCH_TOKENS = 512
+
+
+def key_value_shape(config: Any) -> tuple[int, int, int]:
+    """Layers, key-value heads and head size."""
+    heads = getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
+
+
+def cache_tokens(policy: Policy) -> int:
+    layers, heads, size = key_value_shape(policy.model.config.get_text_config())
+    free = _spare_bytes(policy)
+    if policy.hardware.cuda:
+        return int(0.75 * free / (2 * layers * heads * size * policy.hardware.dtype.itemsize))
+    return min(free // 2, CPU_CACHE_BYTES) // (2 * layers * heads * size * 4)
+
+
+def micro_batch_tokens(policy: Policy) -> int:
+    config = policy.model.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+    # What a layer keeps for the backward pass: the norms' fp32 tensors, then attention and MLP.
+    width = policy.hardware.dtype.itemsize
+    per_layer = 16 * config.hidden_size + width * (8 * config.hidden_size + 4 * inner)
+    if policy.adapters:
+        per_layer += width * (6 * config.hidden_size + inner)
+    gradients = sum(p.nbytes for p in policy.trainable().values())
+    free = (_spare_bytes(policy) - gradients) // 2
+    if not policy.hardware.cuda:
+        free = min(free, CPU_MICRO_BATCH_BYTES)
+    tokens = free // (per_layer * config.num_hidden_layers)
+    return min(max(tokens, LEAST_MICRO_BATCH_TOKENS), MOST_MICRO_BATCH_TOKENS)
+
+
+def logit_rows(policy: Policy) -> int:
+    """How many tokens' logits exist at once."""
+    chunk_bytes = 1 << 30 if policy.hardware.cuda else 30 << 20
+    return max(128, chunk_bytes // (4 * policy.model.config.get_text_config().vocab_size))
+
+
+def _spare_bytes(policy: Policy) -> int:
+    """What is free once AdamW's moments and a compute copy of the weights exist."""
+    moments = 2 * sum(p.nbytes for p in policy.trainable().values())
+    working_copy = policy.model.num_parameters() * policy.hardware.dtype.itemsize
+    return max(0, policy.hardware.free_bytes() - moments - working_copy)

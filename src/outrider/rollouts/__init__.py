@@ -1,0 +1,1 @@
+"""Requests in, graded groups out."""

@@ -1,0 +1,51 @@
+"""From logits to tokens, with randomness that does not depend on what else is in the batch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.types import Floats, Ints
+
+BLOCK = 128
+
+
+def uniforms(seeds: Ints, positions: Ints) -> Floats:
+    """The number in [0, 1) that each seed's SplitMix64 stream holds at a position."""
+    x = seeds.astype(np.uint64) + (positions.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return ((x ^ (x >> 31)) >> 11) / 2.0**53
+
+
+def draw(
+    logits_BV: Tensor, rows_N: Ints, uniforms_N: Floats, temperature: float
+) -> tuple[Ints, Floats, Floats]:
+    """One token for each entry of `rows_N`, with its log-prob and that row's entropy.
+
+    It inverts the CDF in two levels, first a block of the vocabulary and then a token in it,
+    which saves a running sum over the whole vocabulary.
+    """
+    rows = torch.as_tensor(rows_N, device=logits_BV.device)
+    logits_BV = logits_BV.float()
+    logprobs_BV = (logits_BV if temperature == 1 else logits_BV / temperature).log_softmax(-1)
+    probs_BV = logprobs_BV.exp()
+    padding = -probs_BV.shape[1] % BLOCK
+    padded = torch.nn.functional.pad(probs_BV, (0, padding)) if padding else probs_BV
+    blocks = padded.unflatten(1, (-1, BLOCK))
+    block, rest = _invert(blocks.sum(-1)[rows], torch.as_tensor(uniforms_N, device=rows.device))
+    within, _ = _invert(blocks[rows, block], rest)
+    tokens = (block * BLOCK + within).clamp(max=probs_BV.shape[1] - 1)
+    logprobs = logprobs_BV[rows, tokens].cpu().numpy()
+    if not np.isfinite(logprobs).all():
+        raise FloatingPointError("The model's logits are not finite; its weights have diverged.")
+    entropies = -probs_BV.mul_(logprobs_BV).nansum(-1)[rows]
+    return tokens.cpu().numpy(), logprobs, entropies.cpu().numpy()
+
+
+def _invert(masses_NK: Tensor, uniforms_N: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that each uniform falls in, and its place in that bin as a new uniform."""
+    edges = torch.nn.functional.pad(masses_NK.double().cumsum(-1), (1, 0))
+    points = uniforms_N[:, None].clamp(max=1 - 1e-15) * edges[:, -1:]
+    upper = torch.searchsorted(edges, points, right=True).clamp(1, masses_NK.shape[1])
+    low, high = edges.gather(1, upper - 1), edges.gather(1, upper)
+    return upper[:, 0] - 1, ((points - low) / (high - low))[:, 0]

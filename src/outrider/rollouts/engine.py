@@ -1,0 +1,173 @@
+"""The built-in sampler: continuous batching over a cache in which no token is stored twice.
+
+Rollouts that have the same tokens so far are one row of the batch, and fork when they draw
+different tokens. Every decision depends on counts alone, never on time, so a run repeats exactly.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from outrider.models.policy import Policy
+from outrider.models.prefix_tree import pack
+from outrider.rollouts.decoder import Decoder
+from outrider.rollouts.draw import draw, uniforms
+from outrider.rollouts.lanes import Lanes, Ticket
+from outrider.rollouts.sampler import Job, SamplingSettings
+from outrider.rollouts.slots import Slots
+from outrider.types import Completion, Ints, Metrics
+
+HEADROOM = 256
+"""A rollout is admitted if every live one could grow by this many tokens."""
+REFILL_SHARE = 8
+"""Waiting rollouts join once one lane in so many is idle, so that prefills come in batches."""
+
+
+class FastSampler:
+    def __init__(self, policy: Policy, settings: SamplingSettings) -> None:
+        self.policy, self.settings = policy, settings
+        self.static_shapes = policy.hardware.cuda
+        self.engine: Engine | None = None
+
+    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+        self.engine = self.engine or Engine(self.policy, self.settings, self.static_shapes)
+        return self.engine.generate(queue)
+
+    def sleep(self) -> Metrics:
+        engine, self.engine = self.engine, None
+        return engine.metrics() if engine else {}
+
+
+class Engine:
+    """Lives as long as one set of weights."""
+
+    def __init__(self, policy: Policy, settings: SamplingSettings, static_shapes: bool) -> None:
+        self.settings = settings
+        self.prefill_tokens = 8192 if policy.hardware.cuda else 1024
+        self.lanes = Lanes(settings.concurrent_rollouts, settings.max_new_tokens)
+        self.slots = Slots(settings.cache_tokens)
+        self.decoder = Decoder(
+            policy, settings.cache_tokens, settings.concurrent_rollouts, static_shapes
+        )
+        self.waiting: deque[Ticket] = deque()
+        self.done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
+        self.prompts: dict[bytes, Ints] = {}
+        """The slots of recent prompts, oldest first, kept for a method's next round."""
+        self.live_per_step: list[int] = []
+        self.forwarded = self.preempted = 0
+
+    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+        while queue or self.waiting or self.lanes.tickets:
+            if len(self.lanes.idle) * REFILL_SHARE >= self.settings.concurrent_rollouts:
+                self._admit(queue)
+            self._make_room()
+            for ticket in self._step():
+                done = self.done[ticket.job]
+                done[ticket.number] = ticket.so_far
+                if len(done) == len(ticket.job.seeds):
+                    del self.done[ticket.job]
+                    yield ticket.job, [done[number] for number in range(len(done))]
+
+    def metrics(self) -> Metrics:
+        live = np.array(self.live_per_step or [1])
+        return {
+            "sampler_forwarded_tokens": self.forwarded,
+            "sampler_idle_share": float(1 - live.mean() / live.max()),
+            "sampler_preempted": self.preempted,
+        }
+
+    def _admit(self, queue: deque[Job]) -> None:
+        headroom = min(HEADROOM, self.settings.max_new_tokens)
+        needed = headroom * len(self.lanes.tickets)
+        admitted: list[Ticket] = []
+        contexts: set[bytes] = set()
+        while len(admitted) < len(self.lanes.idle) and (self.waiting or queue):
+            if not self.waiting:
+                job = queue.popleft()
+                self.waiting.extend(Ticket(job, number) for number in range(len(job.seeds)))
+            tokens = self.waiting[0].tokens
+            needed += headroom + (0 if _key(tokens) in contexts else len(tokens))
+            # With no other rollout live, one always fits: the budget holds a whole sequence.
+            if not self._free_up(needed) and (admitted or self.lanes.tickets):
+                break
+            contexts.add(_key(tokens))
+            admitted.append(self.waiting.popleft())
+        self._prefill(admitted)
+
+    def _prefill(self, tickets: list[Ticket]) -> None:
+        new = []
+        for ticket in tickets:
+            cached = self.prompts.get(_key(ticket.tokens))
+            if cached is None:
+                new.append(ticket)
+            else:
+                self._start(ticket, cached)
+        for tree in pack([ticket.tokens[:-1] for ticket in new], self.prefill_tokens):
+            slots = self.slots.take(tree.size)
+            if tree.size:
+                self.decoder.prefill(tree, slots)
+                self.forwarded += tree.size
+            for member, path in zip(tree.members, tree.paths, strict=True):
+                self._start(new[member], slots[path])
+
+    def _start(self, ticket: Ticket, cached: Ints) -> None:
+        lane = self.lanes.enter(ticket, cached)
+        self.slots.hold(cached)
+        self.decoder.widen(len(ticket.job.prompt) + self.settings.max_new_tokens)
+        self.decoder.write(np.full(len(cached), lane), np.arange(len(cached)), cached)
+
+    def _make_room(self) -> None:
+        """If the cache is full, the newest rollouts wait, and are read again when they return."""
+        while not self._free_up(len(self.lanes.tickets)):
+            self.waiting.appendleft(self._stop(next(reversed(self.lanes.tickets)), finished=False))
+            self.preempted += 1
+
+    def _step(self) -> list[Ticket]:
+        """Draw one token in every live lane, and return the rollouts that this ends."""
+        lanes, live = self.lanes, self.lanes.live
+        identity = lanes.parent[live] << 32 | lanes.token[live]
+        _, first, rows = np.unique(identity, return_index=True, return_inverse=True)
+        leaders, slots = live[first], self.slots.take(len(first))
+        self.slots.hold(slots[rows])
+        self.decoder.write(live, lanes.position[live], slots[rows])
+        logits = self.decoder.step(lanes.token[leaders], lanes.position[leaders], leaders, slots)
+        chances = uniforms(lanes.seed[live], lanes.generated[live])
+        tokens, logprobs, entropies = draw(logits, rows, chances, self.settings.temperature)
+        lanes.advance(live, slots[rows], tokens, logprobs, entropies)
+        self.forwarded += len(leaders)
+        self.live_per_step.append(len(live))
+
+        finished = np.isin(tokens, list(self.settings.end_tokens))
+        over = finished | (lanes.generated[live] == self.settings.max_new_tokens)
+        ends = zip(live[over].tolist(), finished[over].tolist(), strict=True)
+        return [self._stop(lane, finished) for lane, finished in ends]
+
+    def _stop(self, lane: int, finished: bool) -> Ticket:
+        slots = self.decoder.read(lane, int(self.lanes.position[lane]))
+        ticket = self.lanes.leave(lane, finished)
+        self._remember(ticket.job.prompt, slots)
+        self.slots.release(slots)
+        return ticket
+
+    def _remember(self, prompt: Ints, slots: Ints) -> None:
+        key = _key(prompt)
+        cached = self.prompts.pop(key, None)
+        if cached is None:
+            cached = slots[: len(prompt) - 1]
+            self.slots.hold(cached)
+        self.prompts[key] = cached
+        if len(self.prompts) > self.settings.concurrent_rollouts // REFILL_SHARE:
+            self._forget_oldest()
+
+    def _free_up(self, needed: int) -> bool:
+        while self.slots.free < needed and self.prompts:
+            self._forget_oldest()
+        return self.slots.free >= needed
+
+    def _forget_oldest(self) -> None:
+        self.slots.release(self.prompts.pop(next(iter(self.prompts))))
+
+
+def _key(tokens: Ints) -> bytes:
+    return tokens.astype(np.int32).tobytes()

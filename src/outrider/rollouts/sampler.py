@@ -1,0 +1,31 @@
+"""What the rollout stage asks of a sampler."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from outrider.types import Completion, Ints, Metrics
+
+
+class SamplingSettings(NamedTuple):
+    max_new_tokens: int
+    temperature: float
+    end_tokens: frozenset[int]
+    cache_tokens: int
+    concurrent_rollouts: int
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: Ints
+    seeds: Ints
+    """One per rollout. A rollout's random numbers depend on nothing else."""
+
+
+class Sampler(Protocol):
+    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+        """Yield each job as it finishes. The caller may add jobs to `queue` between yields."""
+
+    def sleep(self) -> Metrics:
+        """Free all memory, and report on the work since waking. Waking reads the new weights."""

@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM stop a run at once, except where that would leave it half updated."""
+
+import signal
+import threading
+from typing import Any
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.exit_status = 128 + number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.held = False
+        self._pending: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._receive)
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def hold(self) -> None:
+        self.held = True
+
+    def release(self) -> None:
+        self.held = False
+        if self._pending:
+            raise Interrupted(self._pending)
+
+    def _receive(self, number: int, _: object) -> None:
+        insisting = number == self._pending == signal.SIGINT
+        self._pending = number
+        if insisting or not self.held:
+            raise Interrupted(number)

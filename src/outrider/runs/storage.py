@@ -1,0 +1,83 @@
+"""Writes that a crash cannot leave half done, and the version of what is written."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import InputError
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.toml"
+
+
+def check_format(version: Any, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+            f"Upgrade Outrider."
+        )
+
+
+def write_whole(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = _hidden(path, "partial")
+    staging.write_text(text, encoding="utf-8")
+    _sync(staging)
+    staging.replace(path)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the name `path` only once it is complete and on disk."""
+    staging = _hidden(path, "partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        for written in [*staging.rglob("*"), staging]:
+            _sync(written)
+        if path.exists():
+            remove_folder(path)
+        staging.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that half a folder is never taken for a whole one."""
+    doomed = _hidden(path, "removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
+
+
+def as_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+def append_rows(path: Path, rows: Iterable[Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(as_lines(rows))
+    _sync(path)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """A last line with no newline was torn by a crash, and is left out."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def _hidden(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{path.name}.{purpose}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,102 @@
+"""From TOML files, flags and keywords to one checked config, and back to TOML's terms."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, create_model
+
+from outrider.config import EvalConfig, SamplingConfig, TrainConfig
+from outrider.errors import InputError, did_you_mean, first_line
+from outrider.method import PARTS, find_parts
+from outrider.runs.storage import CONFIG_FILE, check_format
+
+Values = dict[str, Any]
+C = TypeVar("C", bound=BaseModel)
+
+
+def read_toml(path: Path) -> Values:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the settings in {path}: {first_line(error)}") from error
+    if "format_version" in values:
+        check_format(values.pop("format_version"), path)
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> Values:
+    """Later layers win, table by table. Keys may use hyphens, and dots for tables."""
+    merged: Values = {}
+    for layer in layers:
+        for path, value in layer.items():
+            key, _, inner = path.replace("-", "_").partition(".")
+            value = {inner: value} if inner else value
+            if isinstance(value, Mapping) and not key.endswith("data"):
+                below = merged.get(key)
+                value = merge(below if isinstance(below, dict) else {}, value)
+            merged[key] = value
+    return merged
+
+
+def flatten(values: Values, prefix: str = "") -> Values:
+    flat: Values = {}
+    for key, value in values.items():
+        is_table = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
+    return flat
+
+
+def flag(path: str) -> str:
+    return "--" + path.replace("_", "-")
+
+
+def eval_config(file: Path | None, overrides: Values) -> EvalConfig:
+    return _validate(EvalConfig, merge(read_toml(file) if file else {}, overrides))
+
+
+def train_config(file: Path | None, overrides: Values) -> TrainConfig:
+    values = merge(read_toml(file) if file else {}, overrides)
+    if values.get("resume") and (stored := Path(values.get("out", ""), CONFIG_FILE)).is_file():
+        values = merge(read_toml(stored), values)
+    method = str(values.get("method", TrainConfig.model_fields["method"].default))
+    parts = find_parts(method)
+    for name in PARTS.keys() - parts.keys():
+        if name in values:
+            raise InputError(f"There are settings for {name}, but --method is {method}.")
+    tables: Values = {name: (part, Field(default_factory=part)) for name, part in parts.items()}
+    schema = create_model("TrainConfig", __base__=TrainConfig, **tables)
+    return _validate(schema, merge(*(part.defaults for part in parts.values()), values))
+
+
+def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """Each setting's dotted name and pydantic field."""
+    paths: dict[str, Any] = {}
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            paths |= setting_paths(field.annotation, f"{prefix}{name}.")
+        else:
+            paths[prefix + name] = field
+    return paths
+
+
+def plain_values(config: SamplingConfig) -> Values:
+    """The config as TOML can hold it, less the settings that may be Python objects."""
+    objects = {"data", "eval_data", "reward"}
+    return config.model_dump(mode="json", exclude_none=True, exclude=objects)
+
+
+def _validate(schema: type[C], values: Values) -> C:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as invalid:
+        # A misspelt name also shows up as a missing one, so it is the better clue.
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    path = ".".join(str(key) for key in error["loc"] if isinstance(key, str))
+    if error["type"] == "extra_forbidden":
+        raise InputError(f"Unknown setting {path}.{did_you_mean(path, setting_paths(schema))}")
+    if error["type"] == "missing":
+        raise InputError(f"{flag(path)} is required.")
+    message = error["msg"].removeprefix("Value error, ")
+    raise InputError(f"{flag(path)} {error['input']!r:.60}: {message}." if path else f"{message}.")

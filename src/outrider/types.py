@@ -1,0 +1,105 @@
+"""What the stages hand to each other. Nothing here knows of torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer[Any]]
+Floats = NDArray[np.floating[Any]]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    prompt: str | Messages
+    """As the user gave it, before any instruction or chat template."""
+    answer: str | None
+    tokens: Ints
+    """What the model reads."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    opens_thinking: bool = False
+    """The prompt ends in `<think>`, so a response begins inside the think block."""
+
+
+class Request(NamedTuple):
+    problem: Problem
+    rollouts: int
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """A sampler's output. The arrays have one entry per response token, the end token included."""
+
+    tokens: Ints
+    logprobs: Floats
+    entropies: Floats
+    finished: bool
+    """False when the length limit cut it off."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["correct", "wrong", "no_answer", "timed_out"]
+    error_class: str | None = None
+
+    @property
+    def correct(self) -> bool:
+        return self.outcome == "correct"
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout(Completion):
+    text: str
+    reward: float
+    verdict: Verdict
+
+
+@dataclass(eq=False)
+class Group:
+    """One prompt and any number of rollouts."""
+
+    problem: Problem
+    rollouts: list[Rollout]
+    unscored: list[Rollout] = field(default_factory=list)
+    """Rollouts whose reward was None, NaN or infinite. They are counted and never trained on."""
+
+    def __len__(self) -> int:
+        return len(self.rollouts)
+
+    @property
+    def rewards(self) -> Floats:
+        return np.array([rollout.reward for rollout in self.rollouts])
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        return np.array([rollout.verdict.correct for rollout in self.rollouts], dtype=bool)
+
+    @property
+    def successes(self) -> int:
+        return sum(rollout.verdict.correct for rollout in self.rollouts)
+
+    @property
+    def mixed(self) -> bool:
+        return 0 < self.successes < len(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A sequence to learn from. `advantage` and `weight` are scalars or one value per token."""
+
+    prompt: Ints
+    completion: Completion
+    advantage: float | Floats
+    weight: float | Floats = 1.0
+    """Scales every term of the loss; per token, it is the loss mask."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The loss is the weighted sum over all tokens of all groups' examples, over `divisor`."""
+
+    groups: list[list[Example]]
+    divisor: float

@@ -1,0 +1,94 @@
+"""What a response's final answer is. docs/data.md states the rule."""
+
+import re
+from typing import NamedTuple
+
+BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[\\{}]|[{}]")
+TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
+HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?=[-$\\(.\d])(?!\d+[.)] +[A-Za-z*])(.+)")
+ANNOUNCED = re.compile(r"(?:\b(?i:answer)\b[ *]*(?:is\b[ *]*:?|:)|^A:)[\s*]*(.+)", re.M)
+CLAUSE_END = re.compile(r"[.!;](?:\s|$)|, (?=[a-z]{2})")
+SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?(?: \d+/\d+|/\d+)?%?(?!\w)")
+ARITHMETIC = re.compile(r"[-+*/^×÷\\(]")
+HEDGE = re.compile(r"\b(?:not|no|never|cannot|or|maybe|perhaps)\b|n't", re.I)
+JOINS_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\],;]|\\q?quad|\b(?:and|or)\b|\\text\{ *\w+ *\})*")
+
+
+class Box(NamedTuple):
+    content: str
+    start: int
+    end: int
+
+
+def boxes(text: str) -> list[Box]:
+    """The outermost complete, non-empty boxes."""
+    found, depth, opening = [], 0, None
+    for match in BOX_OR_BRACE.finditer(text):
+        if opening is None:
+            if len(match[0]) > 2:
+                opening, depth = match, 1
+        elif match[0] not in ("\\{", "\\}", "\\\\"):
+            depth += -1 if match[0] == "}" else 1
+            if depth == 0:
+                if content := text[opening.end() : match.start()].strip():
+                    found.append(Box(content, opening.start(), match.end()))
+                opening = None
+    return found
+
+
+def final_answer(response: str, finished: bool = True, opens_thinking: bool = False) -> str | None:
+    _, closed, text = response.rpartition("</think>")
+    if opens_thinking and not closed:
+        return None
+    text = text.partition("<think>")[0]
+    if boxed := _last_boxes(text):
+        return boxed
+    if tagged := TAGGED.findall(text):
+        return tagged[-1].strip() or None
+    if not finished:
+        # The limit may have cut a number short, so the unfinished sentence does not count.
+        text = text[: max((match.end() for match in SENTENCE_END.finditer(text)), default=0)]
+    if marked := HASHES.findall(text):
+        return _clause(marked[-1])
+    announced = {
+        _clause(match[1])
+        for sentence in re.split(r"(?<=[.!?])\s+", text)
+        for match in ANNOUNCED.finditer(sentence)
+    }
+    if announced:
+        return announced.pop() if len(announced) == 1 else None
+    return _closing_result(text) if finished else None
+
+
+def _last_boxes(text: str) -> str | None:
+    """Boxes that stand side by side are one list, so that a row of guesses earns nothing."""
+    found = boxes(text)
+    run = found[-1:]
+    for box in reversed(found[:-1]):
+        if not JOINS_BOXES.fullmatch(text, box.end, run[-1].start):
+            break
+        run.append(box)
+    return ", ".join(dict.fromkeys(box.content for box in reversed(run))) or None
+
+
+def _clause(text: str) -> str | None:
+    clause = CLAUSE_END.split(text, maxsplit=1)[0].strip(" *")
+    return _stated_result(clause) or clause or None
+
+
+def _closing_result(text: str) -> str | None:
+    sentence = SENTENCE_END.split(text.strip())[-1]
+    complete = "=" in sentence or sentence.endswith((".", "!")) or NUMBER.fullmatch(sentence)
+    return _stated_result(sentence) if complete else None
+
+
+def _stated_result(sentence: str) -> str | None:
+    """The only number after the last `=`, or the only number, with nothing left to compute."""
+    result = sentence.rpartition("=")[2].replace("**", "")
+    numbers = NUMBER.findall(result)
+    if len(numbers) != 1 or HEDGE.search(sentence):
+        return None
+    rest = NUMBER.sub(" ", result)
+    part_of_more = ARITHMETIC.search(rest) or re.search(r"\d|√|π|[mb]illion|thousand|hundred", rest)
+    return None if part_of_more else numbers[0]

@@ -1,0 +1,97 @@
+"""Ways of writing an answer that do not change it, and the comparisons that need no algebra."""
+
+import re
+from fractions import Fraction
+
+ROUNDED_DIGITS = 6
+"""A decimal reference with this many significant digits after the point may be a rounded one."""
+
+REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\(?:boxed|mathbf|textbf|mathrm|mbox|textit|text)\s*\{([^{}]*)\}", r" \1 "),
+        (r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[!()\[\]]|\\?\$", ""),
+        (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+        (r"(?<!\\)\\[,;: ]|~", " "),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\%", "%"),
+        (r"−", "-"),
+        (r"√(\d+)", r"\\sqrt{\1}"),
+        (r"\^\s*\{?\\circ\}?|°", " degrees"),
+        (r"\s+", " "),
+    ]
+]
+DIGITS = r"\d{1,3}(?:,\d{3})+|\d+"
+QUANTITY = re.compile(
+    rf"(?:[a-zA-Z] ?= ?)?(?P<sign>[-+]?) ?(?:"
+    rf"(?P<whole>\d+(?= ?\\frac| \d))? ?(?:\\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}"
+    rf"|(?P<over>\d+) ?/ ?(?P<under>\d+))"
+    rf"|(?P<decimal>(?:{DIGITS})(?:\.\d+)?|\.\d+)"
+    rf")(?P<unit> ?%| (?:[a-zA-Z]{{2,}}|[mgs](?= |$))(?: [a-zA-Z]+)*(?: ?\^\{{?[23]\}}?)?)?"
+)
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
+NOT_UNITS = re.compile(r"\b(?:or|and|not|more|less|pi|squared|cubed|factorial)\b")
+WORDS = re.compile(r"\(?([A-Za-z])\)?|([A-Za-z]{3,}(?: [A-Za-z]+)*)")
+
+
+def tidy(answer: str) -> str:
+    for pattern, replacement in REWRITES:
+        answer = pattern.sub(replacement, answer)
+    return answer.strip().removesuffix(".").strip()
+
+
+def quantity(text: str) -> tuple[Fraction, str] | None:
+    """The exact value and the unit of a tidied answer that is a plain number."""
+    match = QUANTITY.fullmatch(text)
+    if not match or NOT_UNITS.search(unit := (match["unit"] or "").strip().lower()):
+        return None
+    if match["decimal"]:
+        value = Fraction(match["decimal"].replace(",", ""))
+    elif denominator := int(match["bottom"] or match["under"]):
+        value = int(match["whole"] or 0) + Fraction(int(match["top"] or match["over"]), denominator)
+    else:
+        return None
+    scale, _, rest = unit.partition(" ")
+    if scale in SCALES:
+        value, unit = value * SCALES[scale], rest
+    return -value if match["sign"] == "-" else value, unit.replace("percent", "%").removesuffix("s")
+
+
+def canonical(answer: str) -> str:
+    """Equal for answers that are plainly the same, such as 1/2 and 0.50."""
+    text = tidy(answer)
+    number = quantity(text)
+    return str(number[0]) if number else text.replace(" ", "")
+
+
+def plainly_equal(reference: str, answer: str) -> bool | None:
+    """For tidied answers. None where it takes algebra to tell."""
+    expected, given = quantity(reference), quantity(answer)
+    if expected and given:
+        return _same_quantity(expected, given, _tolerance(reference))
+    if reference.replace(" ", "") == answer.replace(" ", ""):
+        return True
+    words = WORDS.fullmatch(reference), WORDS.fullmatch(answer)
+    if words[0] and words[1]:
+        return (words[0][1] or words[0][2]).lower() == (words[1][1] or words[1][2]).lower()
+    return False if expected and words[1] else None
+
+
+def _tolerance(reference: str) -> Fraction:
+    match = re.fullmatch(r"-?(\d*)\.(\d+)", reference)
+    if not match:
+        return Fraction(0)
+    significant = match[2] if match[1].strip("0") else match[2].lstrip("0")
+    return Fraction(len(significant) >= ROUNDED_DIGITS, 2 * 10 ** len(match[2]))
+
+
+def _same_quantity(
+    expected: tuple[Fraction, str], given: tuple[Fraction, str], tolerance: Fraction
+) -> bool:
+    (value, unit), (given_value, given_unit) = expected, given
+    if unit and given_unit and unit != given_unit:
+        return False
+    readings = [given_value]
+    if (unit == "%") != (given_unit == "%"):
+        readings.append(given_value / 100 if given_unit == "%" else given_value * 100)
+    return any(abs(reading - value) <= tolerance for reading in readings)
