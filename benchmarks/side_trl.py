@@ -45,7 +45,7 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **{"bf16": False, "gradient_checkpointing": False, **settings},
+            **{"bf16": False, "activation_checkpointing": False, **settings},
         )
         data = Dataset.from_list(rows)
         GRPOTrainer(model, reward, config, data, callbacks=[Stopwatch()]).train()

@@ -20,7 +20,7 @@ WORKLOADS = {
     "reasoning": Workload(prompts=8, group_size=8, new_tokens=192),
     "hard": Workload(prompts=8, group_size=8, new_tokens=192, mixed_share=0.25),
     "long-prompt": Workload(prompts=4, group_size=8, new_tokens=32, prompt_tokens=600),
-    "pass-at-k": Workload(prompts=2, group_size=128, new_tokens=64),
+    "pass-at-k": Workload(prompts=2, group_size=128, new_tokens=64, mixed_share=0),
 }
 
 
@@ -52,3 +52,8 @@ def build_rows(workload: Workload, steps: int, questions: list[str], model: str)
 def coin_flip(completions, mixed, **_):
     """Heads and tails in turn, so that a group marked `mixed` is certain to train."""
     return [float(flip and i % 2) for i, flip in enumerate(mixed)]
+
+
+def by_step(rows: list[dict], workload: Workload) -> list[list]:
+    prompts = [row["prompt"] for row in rows]
+    return [prompts[i : i + workload.prompts] for i in range(0, len(rows), workload.prompts)]

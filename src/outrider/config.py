@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -24,6 +25,12 @@ def _as_list(value: Any) -> list[Any]:
     """A lone source or function stands for a list of one. A list of rows is one source."""
     several = isinstance(value, list | tuple) and not (value and isinstance(value[0], dict))
     return [_as_text(item) for item in (value if several else [value])]
+
+
+def _in_pairs(turns: list[str]) -> list[str]:
+    if len(turns) % 2:
+        raise ValueError("each question needs a reply")
+    return turns
 
 
 OneOrMore = Annotated[list[Any], BeforeValidator(_as_list)]
@@ -86,6 +93,8 @@ class SamplingConfig(Settings):
     """Added to each prompt. By default `math` asks for a boxed answer; '' adds nothing."""
     system_prompt: str | None = None
     """The system message for prompts that have none."""
+    few_shot: Annotated[list[str], AfterValidator(_in_pairs)] = []
+    """Worked examples that precede each prompt: a question, its reply, a question, and so on."""
     chat_template: bool = True
     """Render prompts with the model's chat template, if it has one."""
     max_prompt_tokens: PositiveInt | None = None

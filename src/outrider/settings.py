@@ -11,6 +11,7 @@ from outrider.config import EvalConfig, SamplingConfig, TrainConfig
 from outrider.errors import InputError, did_you_mean, first_line
 from outrider.method import PARTS, find_parts
 from outrider.runs.storage import CONFIG_FILE, check_format
+from outrider.user_code import describe_object
 
 Values = dict[str, Any]
 C = TypeVar("C", bound=BaseModel)
@@ -82,9 +83,11 @@ def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 
 def plain_values(config: SamplingConfig) -> Values:
-    """The config as TOML can hold it, less the settings that may be Python objects."""
+    """The config as TOML can hold it, less its data, which may be in memory."""
     objects = {"data", "eval_data", "reward"}
-    return config.model_dump(mode="json", exclude_none=True, exclude=objects)
+    values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
+    values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
+    return {key: value for key, value in values.items() if value != {}}
 
 
 def _validate(schema: type[C], values: Values) -> C:

@@ -35,7 +35,8 @@ class Trainer:
 
         self.checkpoints = Checkpoints(folder.path, config.keep_checkpoints)
         checkpoint = self.checkpoints.newest()
-        self.progress = Progress(0, 0, self.method.state_dict(), fingerprint(problems))
+        held_out = [problem for each in bench.eval_sets for problem in each.problems]
+        self.progress = Progress(0, 0, self.method.state_dict(), fingerprint(problems + held_out))
         if checkpoint:
             self._continue_from(self.checkpoints.read_progress(checkpoint))
         self.order = ProblemOrder(problems, config.seed, self.progress.problems_drawn)
@@ -133,9 +134,7 @@ class Trainer:
 
     def _continue_from(self, saved: Progress) -> None:
         if saved.data_fingerprint != self.progress.data_fingerprint:
-            raise InputError(
-                f"Cannot resume {self.config.out}: its training problems have changed."
-            )
+            raise InputError(f"Cannot resume {self.config.out}: its problems have changed.")
         if saved.step > self.config.steps:
             raise InputError(f"--steps {self.config.steps}: the run is at step {saved.step}.")
         self.progress = saved

@@ -14,7 +14,8 @@ from outrider.config import TrainConfig
 from outrider.errors import InputError
 from outrider.learn.logprobs import OutputLayer
 from outrider.learn.losses import Tokens, token_losses
-from outrider.learn.micro_batches import MicroBatch, micro_batches, recomputing_activations
+from outrider.learn.micro_batches import MicroBatch, micro_batches
+from outrider.learn.recompute import recomputing_layers, recomputing_products
 from outrider.models import budgets
 from outrider.models.policy import Policy
 from outrider.types import Batch, Example, Floats, Metrics
@@ -148,9 +149,9 @@ class Learner:
             sums.append(total.detach())
             return total
 
-        # Only a single long sequence can exceed the budget; it trades time for memory.
+        # Only long sequences exceed the budget; they trade time for memory.
         too_long = batch.size > self.token_budget
-        with recomputing_activations(self.policy.model) if too_long else nullcontext():
+        with recomputing_layers(self.policy.model) if too_long else recomputing_products():
             states = batch.states(self.policy)
         logprobs = output.backward(states, batch, loss, self.config.loss.entropy > 0)
         if old is None:

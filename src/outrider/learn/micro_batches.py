@@ -1,15 +1,12 @@
 """Examples cut into forward passes, and how each path runs one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor
 
 from outrider.models.attention import hidden_states
 from outrider.models.policy import Policy
@@ -70,16 +67,3 @@ def _padded_logits(tokens_BT: Ints, policy: Policy) -> Tensor:
     with policy.hardware.autocast():
         output = policy.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     return output.logits.flatten(0, 1)
-
-
-@contextmanager
-def recomputing_activations(model: nn.Module) -> Iterator[None]:
-    """transformers' own switch acts only in train mode, which would bring dropout back."""
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward

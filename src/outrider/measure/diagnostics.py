@@ -1,10 +1,18 @@
 """Signs that a run is learning nothing, or the wrong thing, each said once."""
 
+from collections import deque
 from collections.abc import Iterator
+from statistics import fmean
 
 from outrider.config import TrainConfig
 from outrider.types import Metrics
 
+WATCHED = (
+    *("cut_off", "no_answer", "all_wrong", "all_correct", "logprob_gap"),
+    *("rollouts", "unscored_rollouts", "trained_rollouts", "discarded_updates"),
+)
+WINDOW = 10
+"""Means over so many steps are judged, so that one odd step raises no alarm."""
 MOST = 0.5
 LITTLE_SIGNAL = 0.25
 LARGE_GAP = 0.1
@@ -15,9 +23,12 @@ class Diagnostics:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.said: set[str] = set()
+        self.recent: deque[Metrics] = deque(maxlen=WINDOW)
 
     def new_warnings(self, metrics: Metrics) -> list[str]:
-        new = {kind: text for kind, text in self._findings(metrics) if kind not in self.said}
+        self.recent.append(metrics)
+        means = {key: fmean(step.get(key) or 0 for step in self.recent) for key in WATCHED}
+        new = {kind: text for kind, text in self._findings(means) if kind not in self.said}
         self.said |= new.keys()
         return [f"Step {metrics['step']}: {text}" for text in new.values()]
 
@@ -31,14 +42,14 @@ class Diagnostics:
             advice = "Read rollouts.jsonl, and ask for a format with --instruction."
             yield "no answer", f"{finding} {advice}"
         if m["unscored_rollouts"]:
-            finding = f"{m['unscored_rollouts']} rollouts had a reward of None, NaN or infinity"
-            yield "unscored", f"{finding} and were left out. Check --reward."
-        if m["trained_rollouts"] < LITTLE_SIGNAL * m["rollouts"] and m["reward"] is not None:
+            finding = f"{self.recent[-1]['unscored_rollouts']} rollouts had a reward of None or NaN"
+            yield "unscored", f"{finding}, or an infinite one, and were left out. Check --reward."
+        if m["trained_rollouts"] < LITTLE_SIGNAL * (m["rollouts"] - m["unscored_rollouts"]):
             finding = f"{1 - m['trained_rollouts'] / m['rollouts']:.0%} of rollouts gave no signal"
             yield "no signal", f"{finding}, as their group's rewards were equal. {self._cure(m)}"
         if m["discarded_updates"]:
             yield "discarded", "a gradient was not finite and was discarded. Lower --lr."
-        if (m["logprob_gap"] or 0) > LARGE_GAP:
+        if m["logprob_gap"] > LARGE_GAP:
             finding = f"sampler and learner differ by {m['logprob_gap']:.2f} nats per token."
             yield "gap", f"{finding} Try --precision fp32 or --no-fast-path."
 

@@ -5,7 +5,7 @@ from typing import Any
 from outrider.models.policy import Policy
 
 CPU_CACHE_BYTES = 4 << 30
-CPU_MICRO_BATCH_BYTES = 1 << 30
+CPU_MICRO_BATCH_BYTES = 1536 << 20
 """A CPU gains nothing from larger batches, so it is given less than is free."""
 MOST_MICRO_BATCH_TOKENS = 32768
 LEAST_MICRO_BATCH_TOKENS = 512
@@ -30,9 +30,11 @@ def micro_batch_tokens(policy: Policy) -> int:
     config = policy.model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    # What a layer keeps for the backward pass: the norms' fp32 tensors, then attention and MLP.
+    # What a layer keeps for the backward pass: the fp32 residuals, then attention and MLP.
     width = policy.hardware.dtype.itemsize
-    per_layer = 16 * config.hidden_size + width * (8 * config.hidden_size + 4 * inner)
+    per_layer = 8 * config.hidden_size + width * (6 * config.hidden_size + 2 * inner)
+    if width < 4:
+        per_layer += 5 * width * config.hidden_size  # each projection's own cast of its input
     if policy.adapters:
         per_layer += width * (6 * config.hidden_size + inner)
     gradients = sum(p.nbytes for p in policy.trainable().values())

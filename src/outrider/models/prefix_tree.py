@@ -6,6 +6,7 @@ that start with the same words.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -43,20 +44,33 @@ class PrefixTree:
 
 
 def pack(sequences: Sequence[Ints], budget: int) -> Iterator[PrefixTree]:
-    """Trees of at most `budget` nodes, except where a single sequence needs more."""
+    """Trees of at most `budget` nodes, unless a sequence, or twice a shared prefix, is longer."""
     # In sorted order, a sequence's longest shared prefix is with the one before it.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
-    tree = PrefixTree()
-    for member in order:
-        sequence = sequences[member]
-        shared = _shared_length(sequences[tree.members[-1]], sequence) if tree.members else 0
-        added = len(sequence) - shared
-        if tree.size and added and tree.size + added > budget:
-            yield tree
-            tree, shared = PrefixTree(), 0
-        tree.add(member, sequence, shared)
-    if tree.members:
+    lengths = [len(sequences[member]) for member in order]
+    shared = [0, *(_shared_length(sequences[a], sequences[b]) for a, b in pairwise(order))]
+    start = 0
+    while start < len(order):
+        tree, end = PrefixTree(), _cut(lengths, shared, start, budget)
+        for i in range(start, end):
+            tree.add(order[i], sequences[order[i]], shared[i] if i > start else 0)
         yield tree
+        start = end
+
+
+def _cut(lengths: list[int], shared: list[int], start: int, budget: int) -> int:
+    """Where a tree ends. The next one must run its prefix again, so cut where that is short."""
+    size, best = lengths[start], None
+    for i in range(start + 1, len(lengths)):
+        added = lengths[i] - shared[i]
+        # Waiting for twice the prefix keeps a long prompt from being run once per rollout.
+        full = added > 0 and size + added > max(budget, 2 * shared[i])
+        if (full or 2 * size >= budget) and (best is None or shared[i] <= shared[best]):
+            best = i
+        if full:
+            return best or i
+        size += added
+    return len(lengths)
 
 
 def _shared_length(a: Ints, b: Ints) -> int:

@@ -19,7 +19,9 @@ from outrider.models.hardware import Hardware
 from outrider.models.prefix_tree import PrefixTree
 from outrider.types import Ints
 
-TILE_QUERIES = 256
+LEAST_TILE_QUERIES = 96
+MOST_TILES = 6
+"""Each tile keeps its own copy of its keys for the backward pass."""
 PADDING_ALLOWED = 1.25
 CALL_OVERHEAD = 4096
 """The fixed cost of one more attention call, in query-key pairs."""
@@ -117,8 +119,9 @@ class TiledAttention:
 def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
     """Long runs are cut up, so that most of what the mask would hide is never computed."""
     for path, run in zip(tree.paths, tree.runs, strict=True):
-        for start in range(len(path) - len(run), len(path), TILE_QUERIES):
-            end = min(start + TILE_QUERIES, len(path))
+        size = max(LEAST_TILE_QUERIES, -(-len(run) // MOST_TILES))
+        for start in range(len(path) - len(run), len(path), size):
+            end = min(start + size, len(path))
             yield _Tile(end - start, path[max(0, start - window + 1) if window else 0 : end])
 
 

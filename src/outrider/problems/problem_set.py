@@ -43,7 +43,7 @@ def load_problems(
     answer_column = layout.find_answer_column(table, config.answer_column, required=math)
     instruction = config.instruction if math else config.instruction or ""
     builder = PromptBuilder(
-        model.tokenizer, config.chat_template, config.system_prompt, instruction
+        model.tokenizer, config.chat_template, config.system_prompt, config.few_shot, instruction
     )
 
     left_out: dict[str, list[int]] = defaultdict(list)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 from jinja2 import TemplateError
@@ -19,6 +20,7 @@ class PromptBuilder:
     tokenizer: PreTrainedTokenizerBase
     use_template: bool
     system_prompt: str | None
+    few_shot: list[str]
     instruction: str | None
     """None asks for a boxed answer, unless the prompt asks for a format itself."""
 
@@ -52,6 +54,9 @@ class PromptBuilder:
         messages = [dict(message) for message in prompt]
         if self.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})
+        turns = zip(cycle(("user", "assistant")), self.few_shot)
+        start = int(messages[0]["role"] == "system")
+        messages[start:start] = [{"role": role, "content": content} for role, content in turns]
         text = "\n".join(message["content"] for message in messages)
         instruction = self.instruction
         if instruction is None and not ASKS_FOR_A_FORMAT.search(text):

@@ -21,9 +21,11 @@ class _Pattern(NamedTuple):
     pairs: Tensor
     """A CSR matrix of (B·H, S·G), whose values each layer overwrites with its scores."""
     places: Tensor
-    """Where each pair lies in `padded`."""
-    padded: Tensor
-    """(B·H, longest row), with −∞ beyond a row's end."""
+    """Where each pair lies when rows are padded to one length, as softmax needs them."""
+    sources: Tensor
+    """The reverse: the pair at each padded place."""
+    bias: Tensor
+    """(B·H, longest row): −∞ on padding."""
 
 
 class SparseAttention:
@@ -36,17 +38,18 @@ class SparseAttention:
     ) -> Tensor:
         if layer.window not in self.patterns:
             self.patterns[layer.window] = self._pattern(layer.window, query_BHD.shape[1], keys_SGD)
-        pairs, places, padded = self.patterns[layer.window]
+        pairs, places, sources, bias = self.patterns[layer.window]
         queries, keys = query_BHD.flatten(0, 1).float(), keys_SGD.flatten(0, 1)
         with torch.autocast("cpu", enabled=False):
             torch.sparse.sampled_addmm(pairs, queries, keys.T, beta=0, alpha=layer.scale, out=pairs)
-            padded.view(-1)[places] = soft_cap(pairs.values(), layer.softcap)
+            scores = soft_cap(pairs.values(), layer.softcap).index_select(0, sources)
+            weights = scores.view_as(bias).add_(bias).softmax(-1).flatten().index_select(0, places)
             output = torch.nn.functional.embedding_bag(
                 pairs.col_indices(),
                 values_SGD.flatten(0, 1),
                 pairs.crow_indices(),
                 mode="sum",
-                per_sample_weights=padded.softmax(-1).take(places),
+                per_sample_weights=weights,
                 include_last_offset=True,
             )
         return output.view(query_BHD.shape).to(query_BHD.dtype)
@@ -70,4 +73,6 @@ class SparseAttention:
             shape,
             check_invariants=False,
         )
-        return _Pattern(pairs, places, torch.full((shape[0], len(steps_L)), -torch.inf))
+        sources = visible_BHL.flatten().cumsum(0) - 1
+        bias = torch.where(visible_BHL, 0.0, -torch.inf).flatten(0, 1)
+        return _Pattern(pairs, places.int(), sources.int(), bias)

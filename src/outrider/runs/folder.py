@@ -16,7 +16,6 @@ from outrider.measure.evaluation import Evaluation
 from outrider.runs import storage
 from outrider.settings import flag, flatten, plain_values, read_toml
 from outrider.types import Group, Metrics
-from outrider.user_code import describe_object
 
 LOCK_FILE = ".lock"
 METRICS, EVALS, ROLLOUTS = "metrics.jsonl", "evals.jsonl", "rollouts.jsonl"
@@ -63,12 +62,11 @@ class RunFolder:
 
     def write_config(self, config: SamplingConfig) -> None:
         values = {"format_version": storage.FORMAT_VERSION, **plain_values(config)}
-        values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
         in_memory = {}
         for key in ("data", "eval_data"):
             for number, source in enumerate(getattr(config, key, []), 1):
                 if not isinstance(source, str):
-                    file = self.path / "problems" / f"{key}-{number}.jsonl"
+                    file = self.path / "problems" / f"{key}-{number}" / "data.jsonl"
                     in_memory[file], source = source, str(file)
                 values.setdefault(key, []).append(source)
         storage.write_whole(self.config_file, tomli_w.dumps(values))
@@ -115,7 +113,9 @@ class RunFolder:
         if not config.resume:
             raise InputError(f"{self.path} holds a run. Add --resume, or choose another --out.")
         stored, given = flatten(read_toml(self.config_file)), flatten(plain_values(config))
-        compared = (stored.keys() | given.keys()) - {"data", "eval_data", "reward"}
+        for values in stored, given:  # a reward's file may have moved
+            values["reward"] = [reference.rpartition(":")[2] for reference in values["reward"]]
+        compared = (stored.keys() | given.keys()) - {"data", "eval_data"}  # compared by content
         for key in sorted(compared - MAY_CHANGE_ON_RESUME):
             if stored.get(key) != given.get(key):
                 raise InputError(

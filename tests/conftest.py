@@ -1,0 +1,50 @@
+import functools
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+import tiny
+
+import outrider
+
+torch.set_num_threads(1)  # tiny tensors gain nothing from more
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family)
+
+    return save
+
+
+@pytest.fixture
+def llama(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture
+def train(llama, tmp_path):
+    """`outrider.train` with settings small enough to take a moment."""
+
+    def run(out="run", **settings):
+        small = {
+            "model": llama,
+            "data": [{"question": f"{i} + {i} =", "answer": 2 * i} for i in range(7)],
+            "reward": tiny.digits,
+            "steps": 2,
+            "prompts_per_step": 3,
+            "group_size": 4,
+            "max_new_tokens": 8,
+            "lr": 1e-3,
+            "precision": "fp32",
+            "device": "cpu",
+        }
+        return outrider.train(out=tmp_path / out, **small | settings)
+
+    return run

@@ -1,0 +1,147 @@
+"""Tiny random models, and plain PyTorch to check Outrider against."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from outrider.models.hardware import choose_hardware
+from outrider.models.policy import Policy
+from outrider.models.source import inspect_model
+from outrider.types import Completion, Example, Group, Problem, Rollout, Verdict
+
+VOCABULARY = [
+    "<eos>",
+    "<bos>",
+    "<turn>",
+    "<unk>",
+    *"0123456789abcdefghijklmnopqrstuvwxyz +=?.\n",
+    "12",
+]
+EOS, BOS, TURN = 0, 1, 2
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }} {{ m.content }}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}a {% endif %}"
+)
+
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "attention_dropout": 0.5,  # which must have no effect
+}
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": SHAPE | {"tie_word_embeddings": True},
+    "mistral": SHAPE | {"sliding_window": 5},
+    "qwen2": SHAPE | WINDOWS | {"use_sliding_window": True},
+    "qwen3": SHAPE | {"head_dim": 12},
+    "gemma": SHAPE | {"head_dim": 8},
+    "gemma2": SHAPE
+    | WINDOWS
+    | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": SHAPE | WINDOWS | {"head_dim": 8},
+}
+PLAIN = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "resid_pdrop": 0.5},
+    "granite": SHAPE | {"logits_scaling": 2.0},
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+def make_tokenizer(chat=True):
+    vocabulary = {token: number for number, token in enumerate(VOCABULARY)}
+    core = Tokenizer(models.BPE(vocabulary, [("1", "2")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<eos>",
+        extra_special_tokens=["<turn>"],
+        chat_template=CHAT_TEMPLATE if chat else None,
+    )
+
+
+def save_model(folder, family="llama", chat=True, dtype=torch.float32, **changes):
+    settings = {"vocab_size": len(VOCABULARY), "initializer_range": 0.15}
+    settings |= {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": EOS}
+    config = AutoConfig.for_model(family, **settings | (FAST | PLAIN)[family] | changes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    make_tokenizer(chat).save_pretrained(folder)
+    return str(folder)
+
+
+def load_policy(folder, precision="fp32", fast=True, device="cpu", **options):
+    source = inspect_model(folder)
+    fast = fast and not source.fast_path_obstacle
+    return Policy.load(source, choose_hardware(device, precision), fast, train=True, **options)
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def plain_distributions(model, prompts, responses, temperature=1.0):
+    """Each response's log-distributions, from one padded forward pass over everything."""
+    rows = [torch.tensor([*p, *r]) for p, r in zip(prompts, responses, strict=True)]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).long()
+    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(r) for r in rows], batch_first=True)
+    logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    table = (logits / temperature).log_softmax(-1)
+    return [table[i, len(prompts[i]) - 1 : len(row) - 1] for i, row in enumerate(rows)]
+
+
+def chosen(distributions, tokens):
+    return distributions[torch.arange(len(tokens)), torch.as_tensor(tokens).long()]
+
+
+def random_tokens(rng, length):
+    return rng.integers(3, len(VOCABULARY), length).astype(np.int32)
+
+
+def completion(tokens):
+    zeros = np.zeros(len(tokens))
+    return Completion(np.asarray(tokens), zeros, zeros, finished=True)
+
+
+def ragged_examples(seed=0):
+    """Groups with a common opening, a one-token prompt, twins, and a rollout inside another."""
+    rng = np.random.default_rng(seed)
+    opening = random_tokens(rng, 6)
+    prompts = [np.append(opening, random_tokens(rng, n)) for n in (3, 11)] + [np.array([BOS])]
+    groups = []
+    for prompt, size in zip(prompts, (5, 2, 3), strict=True):
+        responses = [random_tokens(rng, rng.integers(4, 14)) for _ in range(size)]
+        first = responses[0]
+        responses += [first, first[:2], np.append(first[:3], EOS), np.array([EOS])]
+        groups.append([Example(prompt, completion(r), rng.normal()) for r in responses])
+    return groups
+
+
+def group_of(rewards, lengths=None, errors=None):
+    """Rewards of 1 or more are correct."""
+    rollouts = [
+        Rollout(
+            **vars(completion(np.arange(lengths[i] if lengths else 3) + 3)),
+            text="",
+            reward=float(reward),
+            verdict=Verdict("correct" if reward >= 1 else "wrong", errors and errors[i]),
+        )
+        for i, reward in enumerate(rewards)
+    ]
+    return Group(Problem("p", "1", np.array([BOS])), rollouts)
+
+
+def digits(completions):
+    """A reward that a random model earns about half the time, and can learn."""
+    return [float(sum(map(str.isdigit, text)) >= 2) for text in completions]
