@@ -5,6 +5,7 @@ import time
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import Workload, coin_flip
@@ -13,7 +14,8 @@ from workloads import Workload, coin_flip
 def measure(model: str, workload: Workload, rows: list[dict], **settings) -> list[dict]:
     steps = []
     rollouts = workload.prompts * workload.group_size
-    micro_batch = settings.pop("micro_batch")
+    micro_batch, lora_rank = settings.pop("micro_batch"), settings.pop("lora_rank", 0)
+    lora = LoraConfig(r=lora_rank, target_modules="all-linear") if lora_rank else None
 
     def reward(completions, completion_ids, mixed, **_):
         steps[-1]["generated_tokens"] = sum(map(len, completion_ids))
@@ -48,5 +50,5 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
             **{"bf16": False, "activation_checkpointing": False, **settings},
         )
         data = Dataset.from_list(rows)
-        GRPOTrainer(model, reward, config, data, callbacks=[Stopwatch()]).train()
+        GRPOTrainer(model, reward, config, data, callbacks=[Stopwatch()], peft_config=lora).train()
     return steps

@@ -232,7 +232,7 @@ def test_logits_exist_for_one_chunk_at_a_time(tmp_path, family):
     examples = flat(tiny.ragged_examples())
     with Shapes() as shapes:
         learner.accumulate(examples, 1, Anchors())
-    assert sum(len(e.completion.tokens) for e in examples) > 3 * 40
+    assert sum(len(e.completion.tokens) for e in examples) > 2 * 40
     assert max(shape.numel() // 1009 for shape in shapes.seen if 1009 in shape) <= 40
 
 

@@ -24,9 +24,11 @@ class Decoder:
         self.device = self.hardware.device
         layers, heads, size = key_value_shape(self.model.config)
         # The CPU's sparse products exist in fp32 only.
-        dtype = self.hardware.dtype if static else torch.float32
-        cache = torch.empty(2, layers, slots + 1, heads, size, dtype=dtype, device=self.device)
-        self.keys, self.values = cache.unbind()
+        self.dtype = self.hardware.dtype if static else torch.float32
+        empty = torch.empty(0, heads, size, dtype=self.dtype, device=self.device)
+        self.keys, self.values, self.most_slots = [empty] * layers, [empty] * layers, slots + 1
+        if static:
+            self._reserve(slots)
         self.table = torch.zeros(lanes + 1, 1, dtype=torch.int32, device=self.device)
         self.static = StaticBatches(self.device, spare_lane=lanes) if static else None
         self.attention: Callable[..., Callable[..., Tensor]] = SparseAttention
@@ -52,6 +54,7 @@ class Decoder:
     @torch.no_grad()
     def prefill(self, tree: PrefixTree, slots: Ints) -> None:
         """Cache each node of `tree` in its slot."""
+        self._reserve(int(slots.max()))
         inputs = np.stack([tree.tokens, tree.positions, slots])
         tokens_T, positions_T, slots_T = torch.as_tensor(inputs, device=self.device)
         over_tree = attend_over(tree, self.model.config, self.hardware)
@@ -66,6 +69,7 @@ class Decoder:
     @torch.no_grad()
     def step(self, tokens: Ints, positions: Ints, lanes: Ints, slots: Ints) -> Tensor:
         """Cache one more token in each of `lanes`, and return the logits that follow it."""
+        self._reserve(int(slots.max()))
         inputs_4B = torch.from_numpy(np.stack([tokens, positions, lanes, slots], dtype=np.int64))
         if self.static:
             return self.static.run(self._forward, inputs_4B)
@@ -83,6 +87,16 @@ class Decoder:
             logits_BV = self.model.lm_head(hidden_states(self.model, tokens_B, positions_B, attend))
         return soft_cap(logits_BV.float(), logit_cap(self.model))
 
+    def _reserve(self, slot: int) -> None:
+        """The cache grows with use, except under CUDA graphs, where it must never move."""
+        if slot < len(self.keys[0]):
+            return
+        count = min(slot * 3 // 2 + 1024, self.most_slots)
+        for tensors in self.keys, self.values:
+            for layer, old in enumerate(tensors):
+                tensors[layer] = old.new_empty(count, *old.shape[1:])
+                tensors[layer][: len(old)] = old
+
     def _store(self, layer: Layer, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        self.keys[layer.number].index_copy_(0, slots, key.to(self.keys.dtype))
-        self.values[layer.number].index_copy_(0, slots, value.to(self.values.dtype))
+        self.keys[layer.number].index_copy_(0, slots, key.to(self.dtype))
+        self.values[layer.number].index_copy_(0, slots, value.to(self.dtype))

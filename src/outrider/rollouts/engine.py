@@ -72,6 +72,7 @@ class Engine:
     def metrics(self) -> Metrics:
         live = np.array(self.live_per_step or [1])
         return {
+            "sampler_steps": len(self.live_per_step),
             "sampler_forwarded_tokens": self.forwarded,
             "sampler_idle_share": float(1 - live.mean() / live.max()),
             "sampler_preempted": self.preempted,

@@ -11,7 +11,7 @@ SCRATCH = 0
 class Slots:
     def __init__(self, capacity: int) -> None:
         self.free = capacity
-        # Low slots go first, so that the pages of a cache that is never filled stay untouched.
+        # Low slots go first, so that the cache need not grow beyond what is in use.
         self._stack = np.arange(capacity, SCRATCH, -1)
         self._holders = np.zeros(capacity + 1, dtype=np.int32)
 

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+# With --resume, a demo that was interrupted goes on, and a finished one shows its table again.
+demo: $(VENV)/with-base
+	$(BIN)/outrider train examples/demo.toml --resume
+
+test: $(VENV)/with-test
+	$(BIN)/pytest -q
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/with-benchmark
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.$(if $(filter base,$*),,[$*])'
+	touch $@
