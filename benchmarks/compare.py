@@ -12,8 +12,8 @@ from outrider.models.hardware import choose_hardware
 
 HEADER = """\
 | Workload | Side | Tokens a step | ms per token | Sampling alone | Outrider's lead \
-| Peak GB | Start-up s | Warm-up step s |
-|---|---|---|---|---|---|---|---|---|"""
+| Peak GB | Start-up s |
+|---|---|---|---|---|---|---|---|"""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,9 +38,8 @@ def table_row(workload: str, side: str, result: Result, ours: Result) -> str:
         f"{result.ms_per_token(key):.2f}{result.spread(key)}",
         f"{result.ms_per_token('sample_seconds'):.2f}{result.spread('sample_seconds')}",
         "" if result is ours else f"{result.ms_per_token(key) / ours.ms_per_token(key):.2f}×",
-        f"{result.peak_gb:.1f}",
+        "" if side == "vllm" else f"{result.peak_gb:.1f}",  # it may work in child processes
         f"{result.start_up_seconds:.0f}",
-        f"{result.warm_up[key]:.0f}",
     ]
     return f"| {' | '.join(map(str, cells))} |"
 

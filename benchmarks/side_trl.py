@@ -17,6 +17,10 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
     micro_batch, lora_rank = settings.pop("micro_batch"), settings.pop("lora_rank", 0)
     lora = LoraConfig(r=lora_rank, target_modules="all-linear") if lora_rank else None
 
+    # TRL compiles nothing, so a short step warms it up as well as one that takes minutes.
+    short = [{"role": "user", "content": "Hi"}] if isinstance(rows[0]["prompt"], list) else "Hi"
+    warm_up = [{"prompt": short, "mixed": True}] * workload.prompts
+
     def reward(completions, completion_ids, mixed, **_):
         steps[-1]["generated_tokens"] = sum(map(len, completion_ids))
         steps[-1]["sample_seconds"] = time.time() - steps[-1]["began"]
@@ -24,6 +28,7 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_, **__):
+            trainer.generation_config.max_new_tokens = workload.new_tokens if steps else 8
             steps.append({"began": time.time()})
 
         def on_step_end(self, *_, **__):
@@ -49,6 +54,8 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
             disable_tqdm=True,
             **{"bf16": False, "activation_checkpointing": False, **settings},
         )
-        data = Dataset.from_list(rows)
-        GRPOTrainer(model, reward, config, data, callbacks=[Stopwatch()], peft_config=lora).train()
+        data = Dataset.from_list(warm_up + rows[workload.prompts :])
+        trainer = GRPOTrainer(model, reward, config, data, peft_config=lora)
+        trainer.add_callback(Stopwatch())
+        trainer.train()
     return steps
