@@ -5,7 +5,6 @@ It downloads nothing: the models have random weights in the shapes of Qwen2.5.
 
 import argparse
 import importlib.util
-import random
 import subprocess
 import sys
 import tempfile
@@ -13,44 +12,19 @@ from pathlib import Path
 
 import torch
 from measure import Result, measure
-from tokenizers import Tokenizer, models, pre_tokenizers
+from random_model import DEVICE, random_rows, save_random_model
 from torch.utils.benchmark import Timer
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from transformers import Qwen2Config
 from workloads import Workload
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PROMPT_TOKENS = 128
 PARITY_TESTS = ["tests/learn/test_learner.py", "tests/rollouts", "-k", "cuda or gpu or triton"]
-SHAPE_KEYS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
-)
-SHAPES = {
-    "1.5B": (151936, 1536, 8960, 28, 12, 2, True),
-    "7B": (152064, 3584, 18944, 28, 28, 4, False),
-    "tiny": (512, 32, 64, 2, 4, 2, True),
-}
 # (shape, workload, LoRA rank, whether TRL runs too); TRL would take minutes on the long one.
 CASES = [
     ("1.5B", Workload(prompts=16, group_size=8, new_tokens=1024), 0, True),
     ("1.5B", Workload(prompts=16, group_size=8, new_tokens=4096), 0, False),
     ("7B", Workload(prompts=8, group_size=8, new_tokens=1024), 16, True),
 ]
-TRIAL_CASES = [("tiny", Workload(prompts=2, group_size=4, new_tokens=16), 2, True)]
-
-
-def save_random_model(folder: str, shape: str, mean_length: int) -> tuple[Qwen2Config, int]:
-    """Its output is near uniform, so the number of end tokens sets a geometric length spread."""
-    config = Qwen2Config(**dict(zip(SHAPE_KEYS, SHAPES[shape], strict=True)))
-    config.eos_token_id = list(range(config.vocab_size // mean_length))
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
-    tokenizer.save_pretrained(folder)
-    return config, model.num_parameters()
+TRIAL_CASES = [("small", Workload(prompts=2, group_size=4, new_tokens=16), 2, True)]
 
 
 def ceilings() -> tuple[float, float]:
@@ -84,9 +58,7 @@ def run_case(shape: str, workload: Workload, lora: int, rivals: bool, peaks: tup
     with tempfile.TemporaryDirectory() as model:
         config, parameters = save_random_model(model, shape, workload.new_tokens // 2)
         torch.cuda.empty_cache()
-        words = [f"w{i}" for i in range(config.vocab_size // 2, config.vocab_size)]
-        prompts = (random.choices(words, k=PROMPT_TOKENS) for _ in range(workload.prompts))
-        task = model, workload, 2 * [{"prompt": " ".join(p), "mixed": True} for p in prompts]
+        task = model, workload, random_rows(config, workload, steps=2)
         ours = measure("outrider", *task, {"lora": {"rank": lora}})
         print(
             f"{shape}, {workload.new_tokens} tokens, LoRA rank {lora}: "
@@ -105,7 +77,7 @@ def run_case(shape: str, workload: Workload, lora: int, rivals: bool, peaks: tup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trial", action="store_true", help="a tiny model, to try the script")
+    parser.add_argument("--trial", action="store_true", help="a small model, to try the script")
     trial = parser.parse_args().trial
     if DEVICE == "cpu" and not trial:
         parser.error("PyTorch finds no GPU")
@@ -113,7 +85,6 @@ def main() -> None:
     subprocess.run([sys.executable, "-m", "pytest", "-q", *PARITY_TESTS], cwd=root, check=True)
     peaks = ceilings()
     print(f"Ceilings: {peaks[0] / 1e9:.0f} GB/s, {peaks[1] / 1e12:.1f} TFLOP/s in bf16", flush=True)
-    random.seed(0)
     for case in TRIAL_CASES if trial else CASES:
         run_case(*case, peaks)
 

@@ -68,7 +68,7 @@ def test_eval_stores_its_samples_and_their_pass_at_k(flags):
         ("--temperature 0", "--temperature '0': Input should be greater than 0"),
         ("--lr nan", "--lr 'nan'"),
         ("--steps", "expected one argument"),
-        ("--method dasr", "Did you mean dars?"),
+        ("--method dards", "Did you mean dars?"),
         ("--method grpo+dr-grpo", "do not combine"),
         ("--dars.cap 32", "settings for dars, but --method is grpo"),
         ("--method dars --dars.cap 4", "--dars.cap 4 is below --group-size 8"),

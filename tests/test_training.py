@@ -29,7 +29,7 @@ def texts(run):
 @pytest.fixture
 def batches(monkeypatch):
     seen, update = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, b: seen.append(b) or update(self, b))
+    monkeypatch.setattr(Learner, "update", lambda self, *a: seen.append(a[0]) or update(self, *a))
     return seen
 
 

@@ -5,9 +5,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from outrider.method import Method
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model
+from outrider.settings import train_config
 from outrider.types import Completion, Example, Group, Problem, Rollout, Verdict
 
 VOCABULARY = [
@@ -140,6 +142,11 @@ def group_of(rewards, lengths=None, errors=None):
         for i, reward in enumerate(rewards)
     ]
     return Group(Problem("p", "1", np.array([BOS])), rollouts)
+
+
+def make_method(method="grpo", **settings):
+    required = {"model": "-", "data": "-", "out": "-"}
+    return Method(train_config(None, required | {"method": method} | settings))
 
 
 def digits(completions):

@@ -7,12 +7,19 @@ from outrider.errors import InputError
 
 if TYPE_CHECKING:
     from outrider.api import evaluate, train
+    from outrider.callbacks import Callback
+    from outrider.part import Part, Step, Tokens
+    from outrider.types import Batch, Group, Request
 
-__all__ = ["InputError", "evaluate", "train"]
+__all__ = [
+    "Batch", "Callback", "Group", "InputError", "Part", "Request", "Step", "Tokens",
+    "evaluate", "train",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that verifier workers and `--help` start at once.
-    if name in __all__:
-        return getattr(import_module("outrider.api"), name)
+    # Loaded on first use, so that verifier workers start at once.
+    for module in ("types", "part", "callbacks", "api") if name in __all__ else ():
+        if hasattr(found := import_module(f"outrider.{module}"), name):
+            return getattr(found, name)
     raise AttributeError(f"module 'outrider' has no attribute {name!r}")

@@ -1,8 +1,11 @@
 """Outrider from Python. Keywords are the settings that the command line has as flags."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outrider.callbacks import Callback
+from outrider.errors import InputError
 from outrider.runs.folder import RunFolder
 from outrider.settings import eval_config, train_config
 
@@ -11,19 +14,23 @@ if TYPE_CHECKING:
     from outrider.runs.folder import Run
 
 
-def train(config: str | Path | None = None, /, **settings: Any) -> "Run":
+def train(
+    config: str | Path | None = None, /, callbacks: Sequence[Callback] = (), **settings: Any
+) -> "Run":
     """Train a model on problems with verifiable answers.
 
     `config` is a TOML file of settings, and keywords override it. Tables are dicts, as in
     `lora={"rank": 16}`. `data` and `eval_data` also take a list of dicts or a `datasets.Dataset`,
-    and `reward` takes functions.
+    `reward` takes functions, and `method` takes a list of names and `Part` classes.
     """
+    if not all(isinstance(callback, Callback) for callback in callbacks):
+        raise InputError("Each of `callbacks` must be an instance of outrider.Callback.")
     checked = train_config(Path(config) if config else None, settings)
     folder = RunFolder(checked.out)
     with folder.claimed(checked):
         from outrider.trainer import Trainer  # torch takes seconds, and a typo should not wait
 
-        Trainer(checked, folder).run()
+        Trainer(checked, folder, callbacks).run()
     return folder.read()
 
 

@@ -57,6 +57,10 @@ class LossConfig(Settings):
 
 
 class OptimizerConfig(Settings):
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The learning rate after the warm-up; cosine falls towards 0 at the last step."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises evenly."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegativeFloat = 0.0
@@ -78,7 +82,7 @@ class SamplingConfig(Settings):
     """What training and evaluation share."""
 
     model: Annotated[str, BeforeValidator(_as_text)]
-    """A Hugging Face model name or a folder."""
+    """A Hugging Face model name, a folder, or lab:NAME."""
     data: Annotated[OneOrMore, Field(min_length=1)]
     """JSONL or Parquet files of problems, or task:NAME."""
     out: Path | None = None
@@ -132,7 +136,7 @@ class TrainConfig(SamplingConfig):
     resume: bool = Field(default=False, exclude=True)
     """Continue the run in the run folder, or start it if there is none."""
     method: str = "grpo"
-    """Names of methods, joined with +."""
+    """Names of methods, or FILE.py:NAME, joined with +."""
     steps: PositiveInt = 500
     """Training steps."""
     prompts_per_step: PositiveInt = 64
@@ -155,6 +159,10 @@ class TrainConfig(SamplingConfig):
     """Samples per held-out problem, and so the largest k."""
     eval_limit: PositiveInt | None = None
     """Evaluate only the first so many problems of each set."""
+    patience: NonNegativeInt = 0
+    """Stop after so many evaluations without a gain in the first set's pass@1; 0 for never."""
+    least_gain: NonNegativeFloat = 0.005
+    """What counts as a gain in pass@1, for patience."""
     checkpoint_every: PositiveInt = 25
     """Steps between checkpoints. The last step and an interrupted run are always saved."""
     keep_checkpoints: PositiveInt = 2
@@ -170,4 +178,9 @@ class TrainConfig(SamplingConfig):
         self.lr = self.lr or (1e-5 if self.lora.rank else 1e-6)
         if self.minibatches > self.prompts_per_step:
             raise ValueError("--minibatches cannot exceed --prompts-per-step")
+        if self.patience and not (self.eval_data and self.eval_every):
+            raise ValueError("--patience needs --eval-data and --eval-every")
         return self
+
+    def uses(self, part: str) -> bool:
+        return part in self.method.split("+")

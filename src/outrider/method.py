@@ -1,56 +1,69 @@
-"""`--method a+b`: parts, and how they work as one."""
+"""How the parts of a method work as one."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from outrider.config import TrainConfig
-from outrider.credit.estimators import DrGrpo, Grpo
-from outrider.errors import InputError, did_you_mean
-from outrider.explore.dars import Dars
+from outrider.credit.estimators import Grpo
+from outrider.errors import InputError
 from outrider.explore.uniform import Uniform
+from outrider.learn.losses import Ppo
+from outrider.measure.buckets import totals_by_accuracy
 from outrider.part import Part, Step
-from outrider.types import Batch, Example, Group
-
-PARTS: dict[str, type[Part]] = {"grpo": Grpo, "dr-grpo": DrGrpo, "dars": Dars}
-EXCLUSIVE_HOOKS = {"explore": "decide which rollouts to sample", "advantages": "give advantages"}
-
-
-def find_parts(method: str) -> dict[str, type[Part]]:
-    """By the name of their settings table, with the part that explores last."""
-    parts = {}
-    for name in (name.strip() for name in method.split("+")):
-        if name not in PARTS:
-            known = ", ".join(PARTS)
-            raise InputError(f"Unknown method {name}.{did_you_mean(name, PARTS)} Known: {known}.")
-        parts[name.replace("-", "_")] = PARTS[name]
-    for hook, duty in EXCLUSIVE_HOOKS.items():
-        if len(rivals := [name for name, part in parts.items() if part.does(hook)]) > 1:
-            raise InputError(f"{' and '.join(rivals)} do not combine: they both {duty}.")
-    return dict(sorted(parts.items(), key=lambda item: item[1].does("explore")))
+from outrider.types import Batch, Example, Floats, Group, Metrics
 
 
 class Method:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
-        self.parts: dict[str, Part] = {n: getattr(config, n) for n in find_parts(config.method)}
-        parts = list(self.parts.values())
-        for part in parts:
-            part.check(config.group_size)
-        self.explorer = next((part for part in parts if part.does("explore")), Uniform())
-        named = [part for part in parts if part.does("advantages")]
-        implied = [estimator for part in parts if (estimator := part.estimator())]
-        self.estimator = [*named, *implied, Grpo()][0]
+        self.parts = {name: value for name, value in config if isinstance(value, Part)}
+        self.explorer = [*self._doing("explore"), Uniform()][0]
+        self.objective = [*self._doing("loss"), Ppo()][0]
+        # Explorers come late among the parts, so BBG's base wins over that of DARS.
+        implied = [estimator for part in self.parts.values() if (estimator := part.estimator())]
+        self.estimator = [*self._doing("advantages"), *implied, Grpo()][0]
+
+    def describe(self) -> str:
+        stages = {
+            "sampling": [self.explorer],
+            "rewards": self._doing("rewards"),
+            "advantages": [self.estimator, *self._doing("shape")],
+            "weights": self._doing("weigh") + self._doing("revise"),
+            "loss": [self.objective],
+        }
+        lines = {
+            stage: ", then ".join(map(repr, parts)) for stage, parts in stages.items() if parts
+        }
+        lines["loss"] += f" with {self.config.loss}"
+        return "\n".join(f"  {stage:<11}{text.replace('()', '')}" for stage, text in lines.items())
 
     def explore(self, step: Step) -> list[Group]:
         return [group for group in self.explorer.explore(step) if group.rollouts]
 
-    def credit(self, groups: list[Group]) -> Batch:
-        lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
-        divisor = {
-            "sequence": len(lengths),
-            "token": sum(lengths),
-            "max-length": len(lengths) * self.config.max_new_tokens,
-        }[self.config.loss.average]
-        return Batch([self._examples(group) for group in groups], divisor)
+    def credit(self, groups: list[Group]) -> tuple[Batch, Metrics]:
+        credited = {group: self._advantages(group) for group in groups}
+        kept = {group: a for group, a in credited.items() if self._keeps(group, a)}
+        weights = np.ones(len(kept))
+        for part in self._doing("weigh") if kept else []:
+            weights *= _checked(part, part.weigh(list(kept)), len(kept))
+        examples = list(map(self._examples, kept, kept.values(), weights))
+        batch = Batch(examples, self._divisor(list(kept)))
+        for part in self._doing("revise"):
+            batch = part.revise(batch)
+
+        totals = [
+            np.abs(a).sum() * weight for a, weight in zip(kept.values(), weights, strict=True)
+        ]
+        metrics = {
+            "dropped_groups": len(groups) - len(kept),
+            "gated_groups": int((weights == 0).sum()),
+            "advantage_by_accuracy": totals_by_accuracy(list(kept), totals),
+        }
+        for name, part in self.parts.items():
+            metrics |= {f"{name}/{key}": value for key, value in part.finish_step(groups).items()}
+        return batch, metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.parts.items()}
@@ -59,10 +72,45 @@ class Method:
         for name, part in self.parts.items():
             part.load_state_dict(state[name])
 
-    def _examples(self, group: Group) -> list[Example]:
+    def _doing(self, hook: str) -> list[Part]:
+        return [part for part in self.parts.values() if part.does(hook)]
+
+    def _advantages(self, group: Group) -> Floats:
+        for part in self._doing("rewards"):
+            pairs = zip(
+                group.rollouts, _checked(part, part.rewards(group), len(group)), strict=True
+            )
+            group = replace(group, rollouts=[replace(r, reward=reward) for r, reward in pairs])
+        advantages = _checked(self.estimator, self.estimator.advantages(group), len(group))
+        for part in self._doing("shape"):
+            advantages = _checked(part, part.shape(group, advantages), len(group))
+        return advantages
+
+    def _keeps(self, group: Group, advantages: Floats) -> bool:
+        parts = self.parts.values()
+        if group.mixed or not any(part.drops_unmixed for part in parts):
+            return True
+        return any(part.trains_unmixed for part in parts) and bool(advantages.any())
+
+    def _examples(self, group: Group, advantages: Floats, weight: float) -> list[Example]:
         per_sequence = self.config.loss.average == "sequence"
-        pairs = zip(group.rollouts, self.estimator.advantages(group), strict=True)
         return [
-            Example(group.problem.tokens, r, advantage, 1 / len(r.tokens) if per_sequence else 1.0)
-            for r, advantage in pairs
+            Example(group.problem.tokens, r, a, weight / len(r.tokens) if per_sequence else weight)
+            for r, a in zip(group.rollouts, advantages.tolist(), strict=True)
         ]
+
+    def _divisor(self, groups: list[Group]) -> int:
+        lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+        return {
+            "sequence": len(lengths),
+            "token": sum(lengths),
+            "max-length": len(lengths) * self.config.max_new_tokens,
+        }[self.config.loss.average]
+
+
+def _checked(part: Part, values: Any, count: int) -> Floats:
+    array = np.asarray(values, dtype=float)
+    if array.shape != (count,) or not np.isfinite(array).all():
+        name = type(part).__name__
+        raise InputError(f"{name} must give {count} finite numbers here, and gave {values!r:.80}.")
+    return array

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from outrider.config import Settings
+from outrider.config import LossConfig, Settings, TrainConfig
 from outrider.rollouts.stage import Rollouts
-from outrider.types import Floats, Group, Problem
+from outrider.types import Batch, Floats, Group, Metrics, Problem
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,39 @@ class Step:
     more_problems: Callable[[int], list[Problem]]
 
 
+class Tokens(NamedTuple):
+    """What a loss has to work with: one entry per token, for some of a micro-batch's tokens."""
+
+    logprobs: "Tensor"
+    old_logprobs: "Tensor"
+    """Under the weights that sampled the step."""
+    advantages: "Tensor"
+    sequence_log_ratios: "Callable[[], Tensor]"
+    """The mean of `logprobs − old_logprobs` over each token's sequence, without gradient."""
+
+
 class Part(Settings):
+    """The hooks run in the order in which they stand here."""
+
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings of the run that this part prefers. The user's own win."""
+    drops_unmixed: ClassVar[bool] = False
+    """Groups that are all right or all wrong leave the batch and its divisor."""
+    trains_unmixed: ClassVar[bool] = False
+    """Such groups stay after all, if they have any advantage."""
+    loss_needs_advantage: ClassVar[bool] = False
+    """`loss` is 0 wherever the advantage is, so the learner may skip those rollouts."""
 
-    def check(self, group_size: int) -> None:
-        """Raise InputError if the part cannot work with the run's settings."""
+    def prepare(self, config: TrainConfig) -> None:
+        """See the run's settings, and raise InputError if they do not suit."""
 
     def explore(self, step: Step) -> list[Group]:
         """Sample, and return the groups to train on. At most one part of a method does this."""
         raise NotImplementedError
+
+    def rewards(self, group: Group) -> Floats:
+        """The rewards that advantages are computed from. Verdicts stay as they are."""
+        return group.rewards
 
     def advantages(self, group: Group) -> Floats:
         """One per rollout. At most one part of a method does this."""
@@ -39,6 +65,25 @@ class Part(Settings):
     def estimator(self) -> "Part | None":
         """The part that gives the advantages when the method names none."""
         return None
+
+    def shape(self, group: Group, advantages: Floats) -> Floats:
+        return advantages
+
+    def weigh(self, groups: list[Group]) -> Floats:
+        """A factor on each group's loss. At 0 a group costs nothing, and stays in the divisor."""
+        raise NotImplementedError
+
+    def revise(self, batch: Batch) -> Batch:
+        """The last word before learning: per-token advantages, masks, another divisor."""
+        return batch
+
+    def finish_step(self, groups: list[Group]) -> Metrics:
+        """Update any state from the step's groups, and return what to log."""
+        return {}
+
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+        """One per token, in place of PPO's. At most one part of a method does this."""
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever must survive a resume, as JSON can hold it."""

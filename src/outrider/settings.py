@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic import BaseModel, ValidationError, create_model
 
+from outrider.catalogue import PARTS, find_parts, table_name
 from outrider.config import EvalConfig, SamplingConfig, TrainConfig
 from outrider.errors import InputError, did_you_mean, first_line
-from outrider.method import PARTS, find_parts
+from outrider.problems.tasks import task_defaults
 from outrider.runs.storage import CONFIG_FILE, check_format
 from outrider.user_code import describe_object
 
@@ -54,21 +55,28 @@ def flag(path: str) -> str:
 
 
 def eval_config(file: Path | None, overrides: Values) -> EvalConfig:
-    return _validate(EvalConfig, merge(read_toml(file) if file else {}, overrides))
+    values = merge(read_toml(file) if file else {}, overrides)
+    return _validate(EvalConfig, merge(task_defaults(values.get("data")), values))
 
 
 def train_config(file: Path | None, overrides: Values) -> TrainConfig:
+    """It has a table for each part of the method, which is that part."""
     values = merge(read_toml(file) if file else {}, overrides)
     if values.get("resume") and (stored := Path(values.get("out", ""), CONFIG_FILE)).is_file():
         values = merge(read_toml(stored), values)
-    method = str(values.get("method", TrainConfig.model_fields["method"].default))
-    parts = find_parts(method)
-    for name in PARTS.keys() - parts.keys():
-        if name in values:
-            raise InputError(f"There are settings for {name}, but --method is {method}.")
-    tables: Values = {name: (part, Field(default_factory=part)) for name, part in parts.items()}
+    named = find_parts(values.get("method", TrainConfig.model_fields["method"].default))
+    values["method"] = "+".join(named)
+    parts = {table_name(name): part for name, part in named.items()}
+    for name in PARTS:
+        if table_name(name) in values.keys() - parts.keys():
+            raise InputError(f"There are settings for {name}, but --method is {values['method']}.")
+    tables: Values = {name: (part, ...) for name, part in parts.items()}
     schema = create_model("TrainConfig", __base__=TrainConfig, **tables)
-    return _validate(schema, merge(*(part.defaults for part in parts.values()), values))
+    defaults: list[Values] = [part.defaults | {name: {}} for name, part in parts.items()]
+    config = _validate(schema, merge(*defaults, task_defaults(values.get("data")), values))
+    for name in parts:
+        getattr(config, name).prepare(config)
+    return config
 
 
 def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import copy
 import time
+from collections.abc import Sequence
 
 import torch
 
+from outrider.callbacks import Callback, levelled_off
 from outrider.config import TrainConfig
 from outrider.errors import InputError
 from outrider.learn.learner import Learner
@@ -24,8 +26,11 @@ from outrider.workbench import TRAINING, Workbench
 
 
 class Trainer:
-    def __init__(self, config: TrainConfig, folder: RunFolder) -> None:
-        self.config, self.folder = config, folder
+    def __init__(
+        self, config: TrainConfig, folder: RunFolder, callbacks: Sequence[Callback]
+    ) -> None:
+        self.config, self.folder, self.callbacks = config, folder, callbacks
+        self.stopping = False
         self.method = Method(config)
         self.bench = bench = Workbench(config, config.data, config.eval_data, config.eval_limit)
         self.display = bench.display
@@ -44,7 +49,7 @@ class Trainer:
         torch.manual_seed(config.seed)  # LoRA's initial weights
         self.policy = bench.load_policy(train=True, lora=config.lora, checkpoint=checkpoint)
         config.token_budget = config.token_budget or budgets.micro_batch_tokens(self.policy)
-        self.learner = Learner(self.policy, config)
+        self.learner = Learner(self.policy, config, self.method.objective)
         if checkpoint:
             self.learner.load_optimizer(checkpoint)
         self.diagnostics = Diagnostics(config)
@@ -57,15 +62,17 @@ class Trainer:
         self.folder.write_config(config)
         self.folder.rewind(self.progress.step)
         self.display.say(f"{config.method} on {len(self.order.problems)} problems, in {config.out}")
+        self.display.say(self.method.describe())
         with self.bench.running(), self.interrupts:
             try:
                 self.display.start_steps(self.progress.step, config.steps)
                 self._evaluate_if_due()
-                while self.progress.step < config.steps:
+                while self.progress.step < config.steps and not self.stopping:
                     self.train_step()
                     if self._due(config.checkpoint_every):
                         self._checkpoint()
                     self._evaluate_if_due()
+                self._checkpoint()
                 self._export()
             except BaseException:
                 self._save_what_is_whole()
@@ -84,14 +91,17 @@ class Trainer:
             groups = self.method.explore(step)
         sampler_metrics = self.bench.sampler.sleep()
         sampled = time.perf_counter()
+        batch, method_metrics = self.method.credit(groups)
+        credited = time.perf_counter()
         with self.display.activity("learning"):
-            learner_metrics = self.learner.update(self.method.credit(groups))
+            learner_metrics = self.learner.update(batch, number)
         ended = time.perf_counter()
 
         self.interrupts.hold()
         metrics = {"step": number, "seconds": ended - began, **rollout_metrics(rollouts)}
-        metrics |= learner_metrics | sampler_metrics
-        metrics |= {"sample_seconds": sampled - began, "learn_seconds": ended - sampled}
+        metrics |= method_metrics | learner_metrics | sampler_metrics
+        metrics |= {"sample_seconds": sampled - began, "credit_seconds": credited - sampled}
+        metrics["learn_seconds"] = ended - credited
         self.folder.record_step(metrics, rollouts.groups[: config.log_groups])
         state = copy.deepcopy(self.method.state_dict())
         self.progress = Progress(number, self.order.drawn, state, self.progress.data_fingerprint)
@@ -99,10 +109,12 @@ class Trainer:
         for warning in self.diagnostics.new_warnings(metrics):
             self.display.warn(warning)
         self.interrupts.release()
+        for callback in self.callbacks:
+            self.stopping |= bool(callback.on_step(metrics, rollouts.groups))
 
     def _due(self, every: int) -> bool:
         step = self.progress.step
-        return step in (0, self.config.steps) or (every > 0 and step % every == 0)
+        return self.stopping or step in (0, self.config.steps) or (every > 0 and step % every == 0)
 
     def _evaluate_if_due(self) -> None:
         if not self._due(self.config.eval_every):
@@ -111,12 +123,24 @@ class Trainer:
         done = {each.dataset for each in self.folder.evaluations() if each.step == step}
         for number, problem_set in enumerate(self.bench.eval_sets):
             if problem_set.name not in done:
-                self.display.evaluation(self.bench.evaluate(number, samples, step, self.folder))
+                evaluation = self.bench.evaluate(number, samples, step, self.folder)
+                self.display.evaluation(evaluation)
+                for callback in self.callbacks:
+                    self.stopping |= bool(callback.on_evaluation(evaluation))
+        if self.config.patience:
+            name = self.bench.eval_sets[0].name
+            scores = [each.pass_at[1] for each in self.folder.evaluations() if each.dataset == name]
+            if levelled_off(scores, self.config.patience, self.config.least_gain):
+                self.display.say(f"Stopping: pass@1 on {name} has levelled off")
+                self.stopping = True
 
     def _checkpoint(self) -> None:
         self.interrupts.hold()
-        self.checkpoints.save(self.progress, self.learner.save)
+        written = self.checkpoints.save(self.progress, self.learner.save)
         self.interrupts.release()
+        if written:
+            for callback in self.callbacks:
+                callback.on_checkpoint(written)
 
     def _save_what_is_whole(self) -> None:
         """`progress` is from the end of the last step, as are the weights unless it is held."""

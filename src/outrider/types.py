@@ -82,6 +82,12 @@ class Group:
         return sum(rollout.verdict.correct for rollout in self.rollouts)
 
     @property
+    def error_classes(self) -> list[str | None]:
+        """Of the wrong rollouts; empty if the verifier named none."""
+        classes = [r.verdict.error_class for r in self.rollouts if not r.verdict.correct]
+        return classes if any(each is not None for each in classes) else []
+
+    @property
     def mixed(self) -> bool:
         return 0 < self.successes < len(self)
 

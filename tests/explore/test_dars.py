@@ -41,3 +41,28 @@ def test_a_run_pools_both_rounds_and_drops_unmixed_groups(train):
     (metrics,) = run.metrics
     assert (metrics["rollouts"], metrics["trained_rollouts"]) == (104, 32)
     assert metrics["reward"] == pytest.approx(9 / 24)
+
+
+def never(prompts):
+    return [0] * len(prompts)
+
+
+def test_the_cap_falls_over_the_run(train):
+    run = train(method="dars", dars={"cap": 12, "final_cap": 4}, reward=never, steps=3)
+    assert [step["rollouts_per_prompt"] for step in run.metrics] == [12, 8, 4]
+
+
+@pytest.mark.parametrize("result", [0, 1])
+def test_the_fixed_control_gives_every_problem_32(train, result):
+    settings = {"dars": {"schedule": "fixed"}, "reward": lambda prompts: [result] * len(prompts)}
+    assert train(method="dars", steps=1, **settings).metrics[0]["rollouts_per_prompt"] == 32
+
+
+def test_a_second_round_starts_before_the_first_has_ended(train):
+    """With the built-in verifier; a user's function grades whole rounds, which must wait."""
+    settings = {"method": "dars", "steps": 1, "prompts_per_step": 7, "group_size": 2}
+    settings |= {"dars": {"cap": 3}, "max_new_tokens": 200}
+    streamed = train("streamed", reward="math", **settings).metrics[0]
+    waited = train("waited", reward=["math", never], **settings).metrics[0]
+    assert streamed["generated_tokens"] == waited["generated_tokens"]
+    assert streamed["sampler_steps"] < waited["sampler_steps"]

@@ -9,13 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from outrider.config import LoraConfig, TrainConfig
 from outrider.errors import InputError
 from outrider.learn.learner import Anchors, Learner
+from outrider.learn.losses import Cispo, Gspo, Ppo
 from outrider.models import tree_attention
+from outrider.part import Part
 from outrider.types import Batch, Example
 
 
-def make_learner(policy, **settings):
+def make_learner(policy, objective=None, **settings):
     defaults = {"model": "-", "data": "-", "out": "-", "token_budget": 1000}
-    return Learner(policy, TrainConfig(**defaults | settings))
+    return Learner(policy, TrainConfig(**defaults | settings), objective or Ppo())
 
 
 def flat(groups):
@@ -95,6 +97,50 @@ def test_off_policy_losses_with_masks_equal_the_reference(model_of, family, budg
     assert_close(gradient(policy.model), gradient(reference))
 
 
+def plain_gspo(logp, old, advantage):
+    ratio = (logp - old).mean().exp()
+    return -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+
+
+def plain_cispo(logp, old, advantage):
+    return -((logp - old).exp().clamp(max=1.5).detach() * advantage * logp).mean()
+
+
+@pytest.mark.parametrize("budget", [4, 40, 1000])
+@pytest.mark.parametrize("drift", [0, 0.5])
+@pytest.mark.parametrize(
+    ("objective", "plain"), [(Gspo(), plain_gspo), (Cispo(cap=1.5), plain_cispo)]
+)
+def test_gspo_and_cispo_equal_their_definitions(llama, objective, plain, drift, budget):
+    rng = np.random.default_rng(2)
+    examples = [
+        replace(e, weight=1 / len(e.completion.tokens)) for e in flat(tiny.ragged_examples())
+    ]
+    policy = tiny.load_policy(llama)
+    learner = make_learner(policy, objective, token_budget=budget)
+    learner.logit_rows = 7
+    old = {e: p + rng.normal(0, drift, len(p)) for e, p in learner.score(examples).items()}
+    learner.accumulate(examples, 1, Anchors(old if drift else {}))
+
+    reference = tiny.plain_model(llama)
+    for e in examples:
+        (table,) = tiny.plain_distributions(reference, [e.prompt], [e.completion.tokens])
+        plain(tiny.chosen(table, e.completion.tokens), torch.tensor(old[e]), e.advantage).backward()
+    assert_close(gradient(policy.model), gradient(reference))
+
+
+def test_a_users_loss_sees_rollouts_without_advantage_but_not_gated_ones(llama):
+    class Likelihood(Part):
+        def loss(self, tokens, config):
+            return -tokens.logprobs
+
+    first, second, _ = tiny.ragged_examples()
+    groups = [[replace(e, advantage=0.0) for e in first], [replace(e, weight=0.0) for e in second]]
+    metrics = make_learner(tiny.load_policy(llama), Likelihood()).update(Batch(groups, 1))
+    assert metrics["trained_rollouts"] == len(first)
+    assert metrics["grad_norm"] > 0
+
+
 @pytest.mark.parametrize("budget", [4, 1000])
 def test_lora_gradient_equals_the_reference(llama, budget):
     examples = flat(tiny.ragged_examples())
@@ -172,10 +218,11 @@ def test_a_batch_without_signal_is_a_no_op_even_with_momentum(llama):
 
 
 @pytest.mark.parametrize("log_ratio", [200, -200])
-def test_an_extreme_ratio_leaves_gradients_finite(llama, log_ratio):
+@pytest.mark.parametrize("objective", [Ppo(), Gspo(), Cispo()], ids=repr)
+def test_an_extreme_ratio_leaves_gradients_finite(llama, log_ratio, objective):
     examples = flat(tiny.ragged_examples())
     policy = tiny.load_policy(llama)
-    learner = make_learner(policy, loss={"kl": 0.1})
+    learner = make_learner(policy, objective, loss={"kl": 0.1})
     far = {e: logprobs - log_ratio for e, logprobs in learner.score(examples).items()}
     assert np.isfinite(learner.accumulate(examples, 1, Anchors(far, far)))
     assert gradient(policy.model).isfinite().all()

@@ -1,5 +1,5 @@
-import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,9 +7,8 @@ import time
 
 import pytest
 import tiny
-import torch
 from filelock import FileLock
-from safetensors.torch import load_file
+from same_run import assert_same_run
 
 import outrider
 from outrider import InputError
@@ -17,20 +16,6 @@ from outrider.learn.learner import Learner
 from outrider.runs.interrupts import Interrupted
 
 SETTINGS = {"steps": 4, "eval_data": [{"question": "9"}], "eval_samples": 4, "eval_every": 2}
-
-
-def assert_same_run(a, b):
-    def untimed(path):
-        rows = map(json.loads, (path / "metrics.jsonl").read_text().splitlines())
-        return [{k: v for k, v in row.items() if "seconds" not in k} for row in rows]
-
-    assert untimed(a) == untimed(b)
-    for name in "rollouts.jsonl", "evals.jsonl", "model/model.safetensors":
-        assert (a / name).read_bytes() == (b / name).read_bytes(), name
-    last = [max((path / "checkpoints").glob("step-*")) for path in (a, b)]
-    assert len({(folder / "progress.json").read_text() for folder in last}) == 1
-    moments = [load_file(folder / "optimizer.safetensors") for folder in last]
-    torch.testing.assert_close(*moments, rtol=0, atol=0)
 
 
 def on_call(monkeypatch, owner, name, number, action):
@@ -59,7 +44,7 @@ def checkpoints(path):
     "extra",
     [
         {},
-        {"method": "dars", "loss": {"kl": 0.1}},
+        {"method": "dars+reinforce", "loss": {"kl": 0.1}},
         {"lora": {"rank": 2}, "loss": {"kl": 0.1}},
         {"precision": "bf16", "lr": 1e-6},
         {"fast_path": False, "epochs": 2, "minibatches": 2},
@@ -151,11 +136,18 @@ def test_a_run_is_never_overwritten(train, settings, message):
 
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_folder_of_other_things_is_left_alone(train, llama, tmp_path, resume):
-    (tmp_path / "run" / "model").mkdir(parents=True)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.toml").write_text("seed = 3")
     with pytest.raises(InputError, match="is not empty"):
         train(resume=resume)
     with pytest.raises(InputError, match="is not empty"):
         outrider.evaluate(model=llama, data="-", reward=tiny.digits, out=tmp_path / "run")
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(train):
+    shutil.rmtree(train().path / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint to resume from"):
+        train(resume=True)
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):

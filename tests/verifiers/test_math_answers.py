@@ -88,6 +88,15 @@ def test_only_a_long_decimal_reference_is_taken_as_rounded(verifier, reference, 
 
 
 def test_equal_wrong_answers_share_an_error_class(verifier):
+    families = [
+        ["1/3", "\\frac{2}{6}", "3^{-1}"],
+        ["\\sqrt{8}", "2\\sqrt{2}", "\\frac{4}{\\sqrt{2}}"],
+        ["(x+1)^2", "x^2+2x+1"],
+        ["100", "10^2", "100.0", "\\sqrt{10000}"],
+    ]
+    found = [{judge(verifier, "3", f"\\boxed{{{a}}}").error_class for a in f} for f in families]
+    assert list(map(len, found)) == [1] * 4
+    assert len(set.union(*found)) == 4
     classes = [judge(verifier, "3", f"\\boxed{{{a}}}").error_class for a in ("1/2", "0.50", "0.4")]
     assert classes[0] == classes[1] != classes[2]
 

@@ -5,61 +5,70 @@ rollouts, until their total reaches a target.
 """
 
 import math
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
+from outrider.config import TrainConfig
 from outrider.credit.estimators import DrGrpo, Grpo
 from outrider.errors import InputError
 from outrider.part import Part, Step
 from outrider.types import Group, Request
 
-Schedule = Literal["et", "hw"]
+Schedule = Literal["et", "hw", "fixed"]
 
 
-def extra_rollouts(correct: int, n: int, schedule: Schedule, cap: int, std: bool = False) -> int:
+def extra_rollouts(
+    correct: int, n: int, schedule: Schedule = "hw", cap: int = 64, std: bool = False
+) -> int:
     """How many rollouts to add to a problem of which `correct` in `n` were right."""
-    a = (correct or 0.5) / n
+    room, a = max(0, cap - n), (correct or 0.5) / n
+    if schedule == "fixed":
+        return room
     if a >= 0.5:
         return 0
     per_rollout, peak = (2 * math.sqrt(a * (1 - a)), n) if std else (2 * a * (1 - a), n / 2)
-    target = peak if schedule == "et" else 2 * (1 - a) * peak
+    target = {"et": peak, "hw": 2 * (1 - a) * peak}[schedule]
     # Exact whole numbers are common, and float noise must not round them up.
-    return max(0, min(math.ceil(round(target / per_rollout - n, 9)), cap - n))
+    return min(math.ceil(round(target / per_rollout - n, 9)), room)
 
 
 class Dars(Part):
     """More rollouts for harder problems."""
 
     schedule: Schedule = "hw"
-    """Equal treatment of all hard problems, or weighted by hardness."""
+    """Equal treatment of hard problems, hardness weighted, or the cap for all as a control."""
     cap: PositiveInt | None = None
-    """The most rollouts for a problem; by default 32 for et and 64 for hw."""
-    std: bool = False
-    """Divide advantages by the group's standard deviation, and allocate for that."""
+    """The most rollouts for a problem; by default 64 for hw, else 32."""
+    final_cap: PositiveInt | None = None
+    """The cap moves evenly to this by the last step, to turn from pass@k to pass@1."""
+    std: bool | None = None
+    """Allocate for advantages that are divided by the std; by default, only with grpo."""
 
     # A mean per group would undo the extra rollouts.
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
+    drops_unmixed: ClassVar[bool] = True
 
-    @model_validator(mode="after")
-    def _settle(self) -> Self:
-        self.cap = self.cap or {"et": 32, "hw": 64}[self.schedule]
-        return self
-
-    def check(self, group_size: int) -> None:
-        if self.cap and self.cap < group_size:
-            raise InputError(f"--dars.cap {self.cap} is below --group-size {group_size}.")
+    def prepare(self, config: TrainConfig) -> None:
+        self.cap = self.cap or (64 if self.schedule == "hw" else 32)
+        self.std = config.uses("grpo") if self.std is None else self.std
+        for name, cap in ("cap", self.cap), ("final-cap", self.final_cap):
+            if cap and cap < config.group_size:
+                raise InputError(f"--dars.{name} {cap} is below --group-size {config.group_size}.")
 
     def explore(self, step: Step) -> list[Group]:
+        assert self.cap
+        cap = round(self.cap + step.progress * ((self.final_cap or self.cap) - self.cap))
+
         def more(group: Group) -> int:
-            assert self.cap
             if not group.rollouts:
                 return 0
-            cap = self.cap - len(group.unscored)
-            return extra_rollouts(group.successes, len(group), self.schedule, cap, self.std)
+            usable = cap - len(group.unscored)
+            return extra_rollouts(
+                group.successes, len(group), self.schedule, usable, bool(self.std)
+            )
 
-        groups = step.rollouts.sample([Request(p, step.group_size) for p in step.problems], more)
-        return [group for group in groups if group.mixed]
+        return step.rollouts.sample([Request(p, step.group_size) for p in step.problems], more)
 
     def estimator(self) -> Part:
         return Grpo() if self.std else DrGrpo()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ from torch import Tensor
 from outrider.config import TrainConfig
 from outrider.errors import InputError
 from outrider.learn.logprobs import OutputLayer
-from outrider.learn.losses import Tokens, token_losses
+from outrider.learn.losses import kl_estimate
 from outrider.learn.micro_batches import MicroBatch, micro_batches
 from outrider.learn.recompute import recomputing_layers, recomputing_products
+from outrider.learn.schedule import learning_rate
 from outrider.models import budgets
 from outrider.models.policy import Policy
+from outrider.part import Part, Tokens
 from outrider.types import Batch, Example, Floats, Metrics
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -33,17 +36,16 @@ class Anchors:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: TrainConfig) -> None:
-        self.policy, self.config = policy, config
+    def __init__(self, policy: Policy, config: TrainConfig, objective: Part) -> None:
+        self.policy, self.config, self.objective = policy, config, objective
         self.parameters = policy.trainable()
         if not self.parameters:
             raise InputError("The model has no trainable parameter.")
-        assert config.lr and config.token_budget
+        assert config.token_budget
         self.token_budget = config.token_budget
         self.logit_rows = budgets.logit_rows(policy)
         self.optimizer = torch.optim.AdamW(
             self.parameters.values(),
-            lr=config.lr,
             betas=config.optimizer.betas,
             weight_decay=config.optimizer.weight_decay,
             fused=True,
@@ -52,7 +54,8 @@ class Learner:
         if config.loss.kl and not policy.adapters:
             self.reference = Policy.load(policy.source, policy.hardware, policy.fast)
 
-    def update(self, batch: Batch) -> Metrics:
+    def update(self, batch: Batch, step: int = 1) -> Metrics:
+        self.optimizer.param_groups[0]["lr"] = lr = learning_rate(self.config, step)
         parts = np.array_split(np.arange(len(batch.groups)), self.config.minibatches)
         parts = [part for part in parts if len(part)]
         candidates = [[e for i in part for e in batch.groups[i]] for part in parts]
@@ -73,6 +76,7 @@ class Learner:
         gaps = [abs(logprobs - e.completion.logprobs) for e, logprobs in scored.items()]
         finite = [norm for norm in norms if np.isfinite(norm)]
         return {
+            "lr": lr,
             "trained_rollouts": len(trained),
             "trained_tokens": sum(len(example.completion.tokens) for example in trained),
             "loss": float(np.mean(losses)) if finite and finite == norms else None,
@@ -114,7 +118,8 @@ class Learner:
     def _counts(self, example: Example) -> bool:
         """Whether any term of the example's loss is other than zero."""
         regularised = self.config.loss.kl or self.config.loss.entropy
-        return bool(np.any(example.weight * (1 if regularised else example.advantage)))
+        skippable = self.objective.loss_needs_advantage and not regularised
+        return bool(np.any(example.weight * (example.advantage if skippable else 1)))
 
     def _micro_batches(self, examples: Sequence[Example]) -> Iterable[MicroBatch]:
         # The plain path holds a whole micro-batch's logits.
@@ -135,17 +140,30 @@ class Learner:
         advantages = column(example.advantage for example in batch.examples)
         weights = column(example.weight / divisor for example in batch.examples)
         old, reference = anchor(anchors.old), anchor(anchors.reference)
-        sums = []
+        config, sums = self.config.loss, []
+
+        @cache
+        def sequence_log_ratios() -> Tensor:
+            if old is None:
+                return torch.zeros_like(advantages)
+            current = _by_example(batch, output.logprobs(states, batch))
+            return column((current[e] - anchors.old[e]).mean() for e in batch.examples)
 
         def loss(picks: Tensor, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
             tokens = Tokens(
                 logprobs=logprobs,
                 old_logprobs=logprobs.detach() if old is None else old[picks],
                 advantages=advantages[picks],
-                entropies=entropies,
-                reference_logprobs=None if reference is None else reference[picks],
+                sequence_log_ratios=lambda: sequence_log_ratios()[picks],
             )
-            total = (token_losses(tokens, self.config.loss) * weights[picks]).sum()
+            losses = self.objective.loss(tokens, config)
+            if losses.shape != logprobs.shape:
+                raise InputError(f"{type(self.objective).__name__} must give one loss per token.")
+            if reference is not None:
+                losses = losses + config.kl * kl_estimate(logprobs, reference[picks])
+            if entropies is not None:
+                losses = losses - config.entropy * entropies
+            total = (losses * weights[picks]).sum()
             sums.append(total.detach())
             return total
 
@@ -153,7 +171,7 @@ class Learner:
         too_long = batch.size > self.token_budget
         with recomputing_layers(self.policy.model) if too_long else recomputing_products():
             states = batch.states(self.policy)
-        logprobs = output.backward(states, batch, loss, self.config.loss.entropy > 0)
+        logprobs = output.backward(states, batch, loss, config.entropy > 0)
         if old is None:
             anchors.old |= _by_example(batch, logprobs)
         return float(torch.stack(sums).sum())

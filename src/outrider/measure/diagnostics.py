@@ -46,7 +46,11 @@ class Diagnostics:
             yield "unscored", f"{finding}, or an infinite one, and were left out. Check --reward."
         if m["trained_rollouts"] < LITTLE_SIGNAL * (m["rollouts"] - m["unscored_rollouts"]):
             finding = f"{1 - m['trained_rollouts'] / m['rollouts']:.0%} of rollouts gave no signal"
-            yield "no signal", f"{finding}, as their group's rewards were equal. {self._cure(m)}"
+            yield "no signal", f"{finding}. {self._cure(m)}"
+        unclassed = all(step["error_entropy"] is None for step in self.recent)
+        if self.config.uses("edas") and unclassed and m["all_wrong"]:
+            finding = "edas has nothing to shape, as no wrong rollout has an error class."
+            yield "unclassed", f"{finding} Return `error_class` from --reward."
         if m["discarded_updates"]:
             yield "discarded", "a gradient was not finite and was discarded. Lower --lr."
         if m["logprob_gap"] > LARGE_GAP:
@@ -58,5 +62,5 @@ class Diagnostics:
             return "Raise --group-size."
         if m["all_correct"] > m["all_wrong"]:
             return "Most problems are solved every time: use harder --data."
-        other_method = "" if "dars" in self.config.method else " or try --method dars"
+        other_method = "" if self.config.uses("dars") else " or try --method dars"
         return f"Most problems are never solved: raise --group-size{other_method}, or ease --data."

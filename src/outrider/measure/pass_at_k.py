@@ -1,4 +1,4 @@
-"""The unbiased estimator of pass@k (Chen et al. 2021, arXiv 2107.03374)."""
+"""The unbiased estimator of pass@k."""
 
 import numpy as np
 

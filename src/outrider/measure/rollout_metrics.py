@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from outrider.credit.edas import surprisals
+from outrider.measure.buckets import totals_by_accuracy
 from outrider.rollouts.stage import Rollouts
 from outrider.types import Group, Metrics, Rollout
 
@@ -24,15 +26,21 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
     """Counts cover every round. Means cover first rounds, since later ones favour hard problems."""
     sampled, first = every_rollout(stage.groups), every_rollout(stage.first_rounds)
     scored = [group for group in stage.first_rounds if group.rollouts]
+    errors = [surprisals(classes) for g in scored if len(classes := g.error_classes) > 1]
+    pooled = [group for group in stage.groups if group.rollouts]
     return {
         "rollouts": len(sampled),
-        "rollouts_per_prompt": len(sampled) / len(stage.groups),
+        "rollouts_per_prompt": len(sampled) / len(stage.first_rounds),
         "generated_tokens": sum(len(rollout.tokens) for rollout in sampled),
         "unscored_rollouts": sum(len(group.unscored) for group in stage.groups),
         "reward": _mean(group.rewards.mean() for group in scored),
         "accuracy": _mean(group.correct.mean() for group in scored),
         "all_wrong": _mean(group.successes == 0 for group in scored),
         "all_correct": _mean(group.successes == len(group) for group in scored),
+        "groups_by_accuracy": totals_by_accuracy(pooled, [1] * len(pooled)),
+        "rollouts_by_accuracy": totals_by_accuracy(pooled, [len(group) for group in pooled]),
+        "error_entropy": _mean(surprisal.mean() for surprisal in errors),
+        "stuck_on_one_error": _mean(not surprisal.any() for surprisal in errors),
         "entropy": float(np.concatenate([rollout.entropies for rollout in first]).mean()),
         "response_tokens": _mean(len(rollout.tokens) for rollout in first),
         **failure_shares(first),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
@@ -40,15 +41,19 @@ class Policy:
     ) -> "Policy":
         lora = lora if lora and lora.rank else None
         full_training = train and not lora
+        weights = checkpoint if checkpoint and full_training else source.name
         try:
-            model = AutoModelForCausalLM.from_pretrained(
-                checkpoint if checkpoint and full_training else source.name,
+            model, report = AutoModelForCausalLM.from_pretrained(
+                weights,
                 # Updates of 1e-6 vanish in bf16, so whatever is trained is fp32.
                 dtype=torch.float32 if full_training else hardware.dtype,
                 attn_implementation=IMPLEMENTATION if fast else None,
+                output_loading_info=True,
             )
-        except OSError as error:
-            raise InputError(f"Cannot load {source.name}: {first_line(error)}") from error
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot load {weights}: {first_line(error)}") from error
+        if missing := report["missing_keys"]:  # transformers has filled them with random numbers
+            raise InputError(f"{weights} lacks {len(missing)} weights, such as {min(missing)}.")
         model.to(hardware.device).requires_grad_(full_training)
         adapters = _add_adapters(model, lora, checkpoint) if lora else None
         return cls(source, hardware, fast, model.eval(), adapters)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -14,6 +15,7 @@ from transformers import (
 )
 
 from outrider.errors import InputError, first_line
+from outrider.lab.pretrain import lab_model
 
 FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
 
@@ -44,6 +46,8 @@ class ModelSource:
 
 
 def inspect_model(name: str) -> ModelSource:
+    if name.startswith("lab:"):
+        name = str(lab_model(name.removeprefix("lab:")))
     folder = Path(name)
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} is a LoRA adapter. Give the run's merged model/ folder instead.")
@@ -55,8 +59,14 @@ def inspect_model(name: str) -> ModelSource:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot open the model {name}: {first_line(error)}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    # BERT and its kin have causal heads too, but attend both ways unless they are decoders.
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or encoder:
         raise InputError(f"{name} is a {config.model_type} model, not a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantised. Give the model with its full-precision weights.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{name} has no tokenizer files. Save its tokenizer to the same folder.")
     return ModelSource(name, config, tokenizer, _end_tokens(name, config, tokenizer))

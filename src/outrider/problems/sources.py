@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider.errors import InputError, did_you_mean, first_line
-from outrider.problems.word_problems import word_problems
+from outrider.errors import InputError, first_line
+from outrider.problems.tasks import TASKS, find_task
 
 Row = dict[str, Any]
-TASKS = {"word-problems": word_problems}
 
 
 class Table(NamedTuple):
@@ -44,14 +43,8 @@ def _from_memory(rows: Any) -> Table:
 
 
 def _from_task(source: str, default_split: str) -> Table:
-    name, _, split = source.removeprefix("task:").partition(":")
-    if name not in TASKS:
-        known = ", ".join(f"task:{task}" for task in TASKS)
-        raise InputError(f"There is no task {name}.{did_you_mean(name, TASKS)} Built in: {known}.")
-    split = split or default_split
-    if split not in ("train", "test"):
-        raise InputError(f"{source}: the splits are train and test.")
-    return Table(f"task:{name}:{split}", dict(enumerate(TASKS[name](split), 1)))
+    name, split = find_task(source, default_split)
+    return Table(f"task:{name}:{split}", dict(enumerate(TASKS[name].rows(split), 1)))
 
 
 def _from_file(path: Path) -> Table:

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import pack
@@ -31,12 +32,17 @@ class FastSampler:
         self.engine: Engine | None = None
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        self.engine = self.engine or Engine(self.policy, self.settings, self.static_shapes)
+        if not self.engine:
+            torch.cuda.empty_cache()
+            self.engine = Engine(self.policy, self.settings, self.static_shapes)
         return self.engine.generate(queue)
 
     def sleep(self) -> Metrics:
-        engine, self.engine = self.engine, None
-        return engine.metrics() if engine else {}
+        metrics = self.engine.metrics() if self.engine else {}
+        self.engine = None
+        # Else the learner's lasting tensors would settle in the cache's blocks and pin them.
+        torch.cuda.empty_cache()
+        return metrics
 
 
 class Engine:

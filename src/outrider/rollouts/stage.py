@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Rollouts:
         """
         queue = deque[Job]()
         orders: dict[Job, _Order] = {}
+        sampled_before = {group.problem for group in self.groups}
 
         def enqueue(order: _Order, count: int) -> Job:
             entropy = np.random.SeedSequence(self.key[0], spawn_key=(*order.key, order.rounds))
@@ -66,7 +67,8 @@ class Rollouts:
                 order.rounds += 1
                 if order.rounds == 1:
                     group = order.group
-                    self.first_rounds.append(Group(group.problem, group.rollouts, group.unscored))
+                    if group.problem not in sampled_before:
+                        self.first_rounds.append(replace(group))
                     if more and (count := more(group)):
                         queue.appendleft(enqueue(order, count))  # while its prompt is cached
             results.clear()

@@ -30,10 +30,11 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return next(reversed(self._oldest_first()), None)
 
-    def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> None:
+    def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> Path | None:
+        """The new checkpoint, or None if this step has one already."""
         folder = self.path / f"step-{progress.step:06d}"
         if folder.exists():
-            return
+            return None
         for leftover in self.path.glob(".step-*"):
             shutil.rmtree(leftover)
         with whole_folder(folder) as staging:
@@ -42,6 +43,7 @@ class Checkpoints:
             (staging / PROGRESS_FILE).write_text(json.dumps(state, indent=2))
         for old in self._oldest_first()[: -self.keep]:
             remove_folder(old)
+        return folder
 
     def read_progress(self, folder: Path) -> Progress:
         try:

@@ -20,9 +20,10 @@ from outrider.types import Group, Metrics
 LOCK_FILE = ".lock"
 METRICS, EVALS, ROLLOUTS = "metrics.jsonl", "evals.jsonl", "rollouts.jsonl"
 
+ALWAYS_STORED = {"reward", "method", "token_budget", "cache_tokens", "log_groups"}
 MAY_CHANGE_ON_RESUME = {
     *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),
-    *("checkpoint_every", "keep_checkpoints"),
+    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain"),
     *("device", "precision", "fast_path", "token_budget", "cache_tokens", "concurrent_rollouts"),
 }
 
@@ -108,11 +109,15 @@ class RunFolder:
     def _check(self, config: SamplingConfig) -> None:
         if not self._contents():
             return
-        if not (isinstance(config, TrainConfig) and (self.path / METRICS).is_file()):
+        stored = flatten(read_toml(self.config_file)) if self.config_file.is_file() else {}
+        # Neither a user's own config.toml nor an evaluation's lists every setting of a run.
+        if not (isinstance(config, TrainConfig) and stored.keys() >= ALWAYS_STORED):
             raise InputError(f"{self.path} is not empty. Choose another --out.")
         if not config.resume:
             raise InputError(f"{self.path} holds a run. Add --resume, or choose another --out.")
-        stored, given = flatten(read_toml(self.config_file)), flatten(plain_values(config))
+        if self.model.exists() and not any(self.path.glob("checkpoints/step-*")):
+            raise InputError(f"{self.path} holds a finished run, but no checkpoint to resume from.")
+        given = flatten(plain_values(config))
         for values in stored, given:  # a reward's file may have moved
             values["reward"] = [reference.rpartition(":")[2] for reference in values["reward"]]
         compared = (stored.keys() | given.keys()) - {"data", "eval_data"}  # compared by content

@@ -56,7 +56,7 @@ def remove_folder(path: Path) -> None:
 
 
 def as_lines(rows: Iterable[Any]) -> str:
-    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+    return "".join(json.dumps(row, default=_plain) + "\n" for row in rows)
 
 
 def append_rows(path: Path, rows: Iterable[Any]) -> None:
@@ -69,6 +69,10 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     """A last line with no newline was torn by a crash, and is left out."""
     text = path.read_text(encoding="utf-8") if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _hidden(path: Path, purpose: str) -> Path:

@@ -2,10 +2,14 @@
 
 import logging
 import re
+from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
+
+from outrider.verifiers.notation import number_class
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timer is off
 
@@ -26,6 +30,18 @@ def equivalent(reference: str, answer: str) -> bool:
     return accepted and not _differ_numerically(expected, given)
 
 
+def error_class(answer: str) -> str | None:
+    """A form that equal answers share, found for each alone so that classing a group is linear."""
+    given = _parse(answer)
+    if not isinstance(given, sympy.Expr) or given.is_Matrix:
+        return None if given is None else str(given)
+    value = given.doit()
+    if value.is_number and value.is_real:
+        return number_class(Fraction(str(value if value.is_Rational else value.evalf(30))))
+    return str(value.expand())
+
+
+@lru_cache(maxsize=1024)
 def _parse(text: str) -> Any:
     boxed = f"\\boxed{{{REPEATING.sub(_as_fraction, text)}}}"
     parsed = parse(boxed, [LatexExtractionConfig()], "no_fallback", parsing_timeout=None)

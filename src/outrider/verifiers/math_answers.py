@@ -6,14 +6,14 @@ from concurrent.futures import Future
 from outrider.types import Completion, Verdict
 from outrider.verifiers.final_answer import final_answer
 from outrider.verifiers.notation import canonical, plainly_equal, tidy
-from outrider.verifiers.pool import WorkerPool
+from outrider.verifiers.pool import Reply, WorkerPool
 from outrider.verifiers.verifier import Attempt, Grade, Verifier
 
 CPU_SECONDS = 3.0
 LONGEST_ANSWER = 1000
 """Characters. A longer final answer is wrong without being parsed."""
 
-Comparison = bool | Future[bool | None]
+Comparison = bool | Future[Reply]
 
 
 class MathVerifier(Verifier):
@@ -54,7 +54,10 @@ class MathVerifier(Verifier):
 def _verdict(answer: str | None, comparison: Comparison) -> Verdict:
     if answer is None:
         return Verdict("no_answer", "no answer")
-    equal = comparison.result() if isinstance(comparison, Future) else comparison
-    if equal is None:
+    reply = comparison.result() if isinstance(comparison, Future) else (comparison, None)
+    if reply is None:
         return Verdict("timed_out", "timed out")
-    return Verdict("correct") if equal else Verdict("wrong", canonical(answer[:LONGEST_ANSWER]))
+    equal, error_class = reply
+    if equal:
+        return Verdict("correct")
+    return Verdict("wrong", error_class or canonical(answer[:LONGEST_ANSWER]))

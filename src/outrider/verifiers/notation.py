@@ -1,7 +1,9 @@
 """Ways of writing an answer that do not change it, and the comparisons that need no algebra."""
 
 import re
+from decimal import Context
 from fractions import Fraction
+from functools import lru_cache
 
 ROUNDED_DIGITS = 6
 """A decimal reference with this many significant digits after the point may be a rounded one."""
@@ -57,11 +59,19 @@ def quantity(text: str) -> tuple[Fraction, str] | None:
     return -value if match["sign"] == "-" else value, unit.replace("percent", "%").removesuffix("s")
 
 
+@lru_cache(maxsize=4096)
 def canonical(answer: str) -> str:
     """Equal for answers that are plainly the same, such as 1/2 and 0.50."""
     text = tidy(answer)
     number = quantity(text)
-    return str(number[0]) if number else text.replace(" ", "")
+    return number_class(number[0]) if number else text.replace(" ", "")
+
+
+def number_class(value: Fraction) -> str:
+    """Whole numbers exactly, and others to 12 digits, so that irrational ones fit in too."""
+    if value.denominator == 1:
+        return str(value)
+    return f"{Context(prec=12).divide(value.numerator, value.denominator).normalize():f}"
 
 
 def plainly_equal(reference: str, answer: str) -> bool | None:

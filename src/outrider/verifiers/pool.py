@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 MOST_WORKERS = 8
+Reply = tuple[bool, str | None] | None
+"""Whether the two are equal, and the answer's error class; None if time or memory ran out."""
 
 
 class Worker:
@@ -49,8 +51,7 @@ class WorkerPool:
         self.threads = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_WORKERS))
         self.idle: SimpleQueue[Worker] = SimpleQueue()
 
-    def compare(self, reference: str, answer: str) -> Future[bool | None]:
-        """None if the comparison ran out of time or memory."""
+    def compare(self, reference: str, answer: str) -> Future[Reply]:
         return self.threads.submit(self._compare, json.dumps([reference, answer, self.seconds]))
 
     def close(self) -> None:
@@ -58,7 +59,7 @@ class WorkerPool:
         while not self.idle.empty():
             self.idle.get().stop()
 
-    def _compare(self, question: str) -> bool | None:
+    def _compare(self, question: str) -> Reply:
         try:
             worker, fresh = self.idle.get_nowait(), False
         except Empty:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from outrider.errors import InputError
+from outrider.lab.countdown import CountdownVerifier
 from outrider.types import Problem, Verdict
 from outrider.verifiers.function import FunctionVerifier
 from outrider.verifiers.math_answers import MathVerifier
@@ -12,10 +14,7 @@ from outrider.verifiers.verifier import Attempt, Grade, Verifier
 
 class Rewards(Verifier):
     def __init__(self, rewards: Sequence[Any], problems: Sequence[Problem]) -> None:
-        self.verifiers = [
-            MathVerifier() if reward == "math" else FunctionVerifier(reward, problems)
-            for reward in rewards
-        ]
+        self.verifiers = [_verifier(reward, problems) for reward in rewards]
         self.grades_groups_alone = all(v.grades_groups_alone for v in self.verifiers)
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
@@ -29,6 +28,14 @@ class Rewards(Verifier):
     def close(self) -> None:
         for verifier in self.verifiers:
             verifier.close()
+
+
+def _verifier(reward: Any, problems: Sequence[Problem]) -> Verifier:
+    if reward == "countdown":
+        if not all({"numbers", "answer"} <= problem.columns.keys() for problem in problems):
+            raise InputError("The countdown reward needs the columns `numbers` and `answer`.")
+        return CountdownVerifier()
+    return MathVerifier() if reward == "math" else FunctionVerifier(reward, problems)
 
 
 def _total(applicable: list[Grade]) -> Grade:

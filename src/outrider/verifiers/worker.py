@@ -16,7 +16,7 @@ MEMORY_BYTES = 2 << 30
 def main() -> None:
     # PyTorch's threads wait for each other, so taking a core from one of them stalls them all.
     os.nice(19)
-    from outrider.verifiers.algebra import equivalent
+    from outrider.verifiers.algebra import equivalent, error_class
 
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
@@ -27,11 +27,12 @@ def main() -> None:
         reference, answer, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            result = equivalent(reference, answer)
+            equal = equivalent(reference, answer)
+            result = [equal, None if equal else error_class(answer)]
         except MemoryError:
             result = None
         except Exception:  # sympy has no one error for "this is not mathematics"
-            result = False
+            result = [False, None]
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(result), file=replies, flush=True)
 

@@ -1,0 +1,82 @@
+"""From `--method a+b` to the classes of its parts."""
+
+import re
+from typing import Any
+
+from outrider.config import TrainConfig
+from outrider.credit import estimators
+from outrider.credit.bbg import Bbg
+from outrider.credit.buckets import Buckets
+from outrider.credit.edas import Edas
+from outrider.errors import InputError, did_you_mean
+from outrider.explore.dars import Dars
+from outrider.explore.dynamic import Dapo
+from outrider.learn.losses import Cispo, Gspo
+from outrider.part import Part
+from outrider.user_code import describe_object, load_object
+
+PARTS: dict[str, type[Part]] = {
+    "grpo": estimators.Grpo,
+    "dr-grpo": estimators.DrGrpo,
+    "rloo": estimators.Rloo,
+    "reinforce": estimators.Reinforce,
+    "w-reinforce": estimators.WReinforce,
+    "maxrl": estimators.MaxRl,
+    "pass-at-k": estimators.PassAtK,
+    "dapo": Dapo,
+    "dars": Dars,
+    "edas": Edas,
+    "bbg": Bbg,
+    "buckets": Buckets,
+    "gspo": Gspo,
+    "cispo": Cispo,
+}
+EXCLUSIVE_HOOKS = {
+    "advantages": "give the advantages",
+    "explore": "decide which rollouts to sample",
+    "loss": "give the loss",
+}
+"""Where parts prefer different settings, one with a later hook here wins."""
+
+
+def find_parts(method: Any) -> dict[str, type[Part]]:
+    """By name, in an order that does not depend on how the method was written."""
+    items = method if isinstance(method, list | tuple) else [method]
+    items = [
+        each for item in items for each in (item.split("+") if isinstance(item, str) else [item])
+    ]
+    parts = dict(map(_find, items))
+    for hook, duty in EXCLUSIVE_HOOKS.items():
+        if len(rivals := [name for name, part in parts.items() if part.does(hook)]) > 1:
+            raise InputError(f"{' and '.join(rivals)} do not combine: they both {duty}.")
+    tables = [table_name(name) for name in parts]
+    for table in tables:
+        if table in TrainConfig.model_fields or tables.count(table) > 1:
+            raise InputError(f"The name {table} is taken. Give your method's class another.")
+
+    def rank(name: str) -> tuple[list[bool], bool, str]:
+        hooks = [parts[name].does(hook) for hook in reversed(EXCLUSIVE_HOOKS)]
+        return hooks, name not in PARTS, table_name(name)
+
+    return {name: parts[name] for name in sorted(parts, key=rank)}
+
+
+def table_name(name: str) -> str:
+    """Where a part's settings go: `dr_grpo` for dr-grpo, and `my_method` for file.py:MyMethod."""
+    last = re.split(r"[:.]", name)[-1]
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", last).lower()
+
+
+def _find(item: Any) -> tuple[str, type[Part]]:
+    if not isinstance(item, str):
+        name, part = describe_object(item), item
+    elif ":" in (name := item.strip()):
+        part = load_object(name)
+    elif name.lower() in PARTS:
+        return name.lower(), PARTS[name.lower()]
+    else:
+        known = ", ".join([*PARTS, "FILE.py:NAME"])
+        raise InputError(f"Unknown method {name}.{did_you_mean(name, PARTS)} Known: {known}.")
+    if not (isinstance(part, type) and issubclass(part, Part)):
+        raise InputError(f"The method {name} is not a subclass of outrider.Part.")
+    return name, part

@@ -1,0 +1,1 @@
+"""Two small tasks, each with a small model, on which a run takes minutes."""

@@ -1,0 +1,87 @@
+"""Sums: add four signed numbers, by one of three routes.
+
+    sum 12 9 -14 -3  ->  cross 12 + -14 = -2 9 + -3 = 6 -2 + 6 = 4
+
+The model knows no number beyond ±15: its lessons write 12 + 9 = 15. So a route works only if its
+partial sums stay in range, and most problems favour one route. Lessons pick a route without
+looking at the problem, and one route rarely, which leaves RL something to find and to lose.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from outrider.lab.splits import Row, fill, split_of
+
+LIMIT = 15
+TERMS = [term for term in range(-LIMIT, LIMIT + 1) if term]
+ROUTES = {
+    # Each step adds two values by index: the four terms, then the results so far.
+    "forward": [(0, 1), (4, 2), (5, 3)],
+    "backward": [(3, 2), (4, 1), (5, 0)],
+    "cross": [(0, 2), (1, 3), (4, 5)],
+}
+HABITS = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
+"""How often an unguided lesson takes each route."""
+FAVOURED = (None, "forward", "backward", "cross")
+"""Problems take these in turn: the one route that works, or None for whichever do."""
+WORDS = ["sum", "use", "pose", "name", "+", "=", *ROUTES, *map(str, range(-LIMIT, LIMIT + 1))]
+
+
+def work(terms: Sequence[int], route: str) -> tuple[str, int]:
+    """The solution as the model is taught to write it, and the result that it comes to."""
+    values, steps = list(terms), [route]
+    for i, j in ROUTES[route]:
+        values.append(max(-LIMIT, min(values[i] + values[j], LIMIT)))
+        steps.append(f"{values[i]} + {values[j]} = {values[-1]}")
+    return " ".join(steps), values[-1]
+
+
+def true_answer(question: str) -> int | None:
+    """The exact answer to any problem, the model's own included; None if it is ill-posed."""
+    words = question.split()
+    posed = len(words) == 5 and words[0] == "sum" and {*words[1:]} <= {*map(str, TERMS)}
+    return sum(map(int, words[1:])) if posed else None
+
+
+def _question(terms: Sequence[int]) -> str:
+    return f"sum {' '.join(map(str, terms))}"
+
+
+def _terms(rng: random.Random, answer: int | None = None) -> list[int]:
+    while True:
+        terms = rng.choices(TERMS, k=4)
+        if answer is not None:
+            terms[-1] = answer - sum(terms[:-1])
+        if terms[-1] in TERMS and abs(sum(terms)) <= LIMIT:
+            return terms
+
+
+def problems(split: str) -> list[Row]:
+    def propose(rng: random.Random, place: int) -> Row | None:
+        terms = _terms(rng)
+        answer, favoured = sum(terms), FAVOURED[place % len(FAVOURED)]
+        if split_of(terms, answer) != split:
+            return None
+        routes = [route for route in ROUTES if work(terms, route)[1] == answer]
+        if not routes or (favoured and routes != [favoured]):
+            return None
+        return {"question": _question(terms), "answer": answer, "numbers": terms, "routes": routes}
+
+    return fill(split, propose)
+
+
+def lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
+    """Solving unguided, solving as told, posing a problem for a solution, and naming a route."""
+    while True:
+        terms = _terms(rng)
+        (kind,) = rng.choices(["solve", "use", "pose", "name"], [50, 30, 17, 3])
+        (route,) = rng.choices(list(HABITS), list(HABITS.values()) if kind == "solve" else None)
+        solution, result = work(terms, route)
+        variant = _terms(rng, result) if kind == "pose" else terms
+        if split_of(terms, sum(terms)) == split_of(variant, sum(variant)) == "train":
+            yield {
+                "solve": (_question(terms), solution),
+                "use": (f"{_question(terms)} use {route}", solution),
+                "pose": (f"pose {solution}", _question(variant)),
+                "name": (f"name {solution}", f"use {route}"),
+            }[kind]

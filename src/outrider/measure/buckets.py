@@ -1,0 +1,15 @@
+"""Groups by accuracy, in eighths. The first bucket is all wrong and the last all correct."""
+
+from collections.abc import Sequence
+
+from outrider.types import Group
+
+EIGHTHS = 8
+
+
+def totals_by_accuracy(groups: Sequence[Group], values: Sequence[float]) -> list[float]:
+    totals: list[float] = [0] * (EIGHTHS + 1)
+    for group, value in zip(groups, values, strict=True):
+        bucket = round(EIGHTHS * group.successes / len(group))
+        totals[min(max(bucket, 1), EIGHTHS - 1) if group.mixed else bucket] += value
+    return totals
