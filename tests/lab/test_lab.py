@@ -79,8 +79,8 @@ def test_each_route_has_problems_that_only_it_solves():
             row["answer"] == sums.true_answer(row["question"]) == sum(numbers_in(row["question"]))
         )
         solution, _ = sums.work(row["numbers"], route)
-        assert (final_answer(solution) == str(row["answer"])) == (route in row["routes"])
-    assert {row["routes"][0] for row in rows if len(row["routes"]) == 1} == set(sums.ROUTES)
+        assert (final_answer(solution) == str(row["answer"])) == (route == row["route"])
+    assert {row["route"] for row in rows} == set(sums.ROUTES)
     assert sums.true_answer("sum 1 2 3") is sums.true_answer("sum 1 2 3 use") is None
 
 

@@ -3,7 +3,7 @@
     sum 12 9 -14 -3  ->  cross 12 + -14 = -2 9 + -3 = 6 -2 + 6 = 4
 
 The model knows no number beyond ±15: its lessons write 12 + 9 = 15. So a route works only if its
-partial sums stay in range, and most problems favour one route. Lessons pick a route without
+partial sums stay in range, and each problem has one that does. Lessons pick a route without
 looking at the problem, and one route rarely, which leaves RL something to find and to lose.
 """
 
@@ -22,8 +22,8 @@ ROUTES = {
 }
 HABITS = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
 """How often an unguided lesson takes each route."""
-FAVOURED = (None, "forward", "backward", "cross")
-"""Problems take these in turn: the one route that works, or None for whichever do."""
+FAVOURED = ("forward", "backward", "forward", "backward", "cross")
+"""Problems take these in turn: the one route that works."""
 WORDS = ["sum", "use", "pose", "name", "+", "=", *ROUTES, *map(str, range(-LIMIT, LIMIT + 1))]
 
 
@@ -63,9 +63,9 @@ def problems(split: str) -> list[Row]:
         if split_of(terms, answer) != split:
             return None
         routes = [route for route in ROUTES if work(terms, route)[1] == answer]
-        if not routes or (favoured and routes != [favoured]):
+        if routes != [favoured]:
             return None
-        return {"question": _question(terms), "answer": answer, "numbers": terms, "routes": routes}
+        return {"question": _question(terms), "answer": answer, "numbers": terms, "route": favoured}
 
     return fill(split, propose)
 
