@@ -46,7 +46,7 @@ def main() -> None:
         axes.plot(ps, updates / updates.max(), label=method.upper())
     axes.set(xlabel="The problem's success rate", ylabel="Expected update, over its peak")
     axes.set(xlim=(0, 1), ylim=(0, 1.05))
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(METHODS), frameon=False)
     figure.savefig(Path(__file__).parents[1] / "docs" / "updates.png", dpi=120)
 
 

@@ -49,11 +49,11 @@ def measure(
 
 
 def run_task(task: Path) -> None:
-    import torch
-
     side, model, workload, rows, settings = json.loads(task.read_text())
     module = importlib.import_module(f"side_{side}")
     steps = module.measure(model, Workload(**workload), rows, **settings)
+    import torch  # only now, since a side may set variables that it reads
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     if torch.cuda.is_available():

@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,6 +34,8 @@ def build_rows(workload: Workload, steps: int, questions: list[str], model: str)
     """Every step gets the same prompts, so that the order a trainer takes them in cannot matter."""
     texts = questions[: workload.prompts]
     if workload.prompt_tokens:
+        from transformers import AutoTokenizer
+
         # Each prompt is made of different questions: there is no common prefix to profit from.
         tokenizer = AutoTokenizer.from_pretrained(model)
         passages = (

@@ -19,7 +19,7 @@ class Retry(Part):
             requests = [Request(groups[i].problem, step.group_size) for i in unsolved]
             for i, more in zip(unsolved, step.rollouts.sample(requests), strict=True):
                 groups[i] = Group(more.problem, groups[i].rollouts + more.rollouts)
-                self._rescued += more.successes > 0
+                self._rescued += int(more.successes > 0)
         return groups
 
     def finish_step(self, groups: list[Group]) -> dict:

@@ -133,6 +133,16 @@ def test_a_part_that_gives_the_wrong_number_of_values_is_named():
         make_method(Short).credit([group_of([1, 0])])
 
 
+def test_state_that_cannot_be_saved_is_refused_before_training(train, tmp_path):
+    class Hoarder(Part):
+        def state_dict(self):
+            return {"seen": set()}
+
+    with pytest.raises(InputError, match="state_dict must hold JSON"):
+        train(method=Hoarder)
+    assert not (tmp_path / "run").exists()
+
+
 def test_callbacks_see_the_run_and_can_end_it(train):
     events = []
 

@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
 class LossConfig(Settings):
     average: Literal["sequence", "token", "max-length"] = "sequence"
-    """Mean per sequence, mean over all tokens, or sum over (sequences × max-new-tokens)."""
+    """Mean per sequence, mean over all tokens, or sum over sequences times max-new-tokens."""
     clip_low: Share = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2

@@ -1,5 +1,7 @@
 """How the parts of a method work as one."""
 
+import copy
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -66,11 +68,17 @@ class Method:
         return batch, metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self.parts.items()}
+        """A copy, made through JSON so that state which cannot be saved shows at once."""
+        try:
+            return json.loads(json.dumps({n: part.state_dict() for n, part in self.parts.items()}))
+        except TypeError as error:
+            raise InputError(
+                f"A method's state_dict must hold JSON's types only: {error}"
+            ) from error
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self.parts.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(copy.deepcopy(state[name]))
 
     def _doing(self, hook: str) -> list[Part]:
         return [part for part in self.parts.values() if part.does(hook)]

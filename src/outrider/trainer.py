@@ -1,6 +1,5 @@
 """`outrider train`: the loop."""
 
-import copy
 import time
 from collections.abc import Sequence
 
@@ -103,7 +102,7 @@ class Trainer:
         metrics |= {"sample_seconds": sampled - began, "credit_seconds": credited - sampled}
         metrics["learn_seconds"] = ended - credited
         self.folder.record_step(metrics, rollouts.groups[: config.log_groups])
-        state = copy.deepcopy(self.method.state_dict())
+        state = self.method.state_dict()
         self.progress = Progress(number, self.order.drawn, state, self.progress.data_fingerprint)
         self.display.finish_step(metrics)
         for warning in self.diagnostics.new_warnings(metrics):
@@ -162,7 +161,7 @@ class Trainer:
         if saved.step > self.config.steps:
             raise InputError(f"--steps {self.config.steps}: the run is at step {saved.step}.")
         self.progress = saved
-        self.method.load_state_dict(copy.deepcopy(saved.method))
+        self.method.load_state_dict(saved.method)
         self.display.say(f"Resuming after step {saved.step}")
 
     def _warn_of_overlap(self) -> None:

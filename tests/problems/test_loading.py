@@ -38,7 +38,11 @@ def write(path, rows):
     ("row", "prompt", "answer"),
     [
         ({"question": "q", "answer": "5 + 5\n#### 1,000"}, "q", "1,000"),
-        ({"problem": "q", "solution": "so $\\boxed{\\frac{1}{2}}$."}, "q", "\\frac{1}{2}"),
+        (
+            {"problem": "q", "solution": "#### Steps\nso $\\boxed{\\frac{1}{2}}$."},
+            "q",
+            "\\frac{1}{2}",
+        ),
         ({"problem": "q", "question": "q", "solution": "\\boxed{1}", "answer": "025"}, "q", "025"),
         ({"prompt": CHAT, "answer": "x", "reward_model": {"ground_truth": "3"}}, CHAT, "3"),
         ({"input": "q", "target": 43.0}, "q", "43"),
@@ -82,7 +86,7 @@ def test_a_bad_file_is_refused_with_the_cause(load, tmp_path, content, message):
 
 
 def test_every_row_left_out_is_named_and_no_prompt_is_cut(load):
-    pairs = [("a", 1), ("", 1), ("b", None), ("a", "1.0"), ("c", 1), ("c", 2), ("d" * 600, 1)]
+    pairs = [("a", 1), ("", 1), ("b", "N/A"), ("a", "1.0"), ("c", 1), ("c", 2), ("d" * 600, 1)]
     loaded = load([{"question": q, "answer": a} for q, a in pairs])
     assert [problem.prompt for problem in loaded.problems] == ["a"]
     assert sorted(loaded.left_out.values()) == [[2], [3], [4], [5, 6], [7]]

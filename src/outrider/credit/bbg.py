@@ -39,9 +39,9 @@ class Bbg(Part):
     k: PositiveInt = 16
     """The k of the pass@k to protect."""
     threshold: Share = 0.01
-    """τ: a problem is gated if its utility is below this share of the sum over all outcomes."""
+    """A problem is gated if its utility is below this share of the sum over all outcomes."""
     positive: NonNegativeFloat = 0.3
-    """λ of the W-REINFORCE base, which is used unless the method names an estimator."""
+    """A correct rollout's advantage in the W-REINFORCE base, if no estimator is named."""
 
     trains_unmixed: ClassVar[bool] = True
     _group_size: int = 0

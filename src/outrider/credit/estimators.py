@@ -71,7 +71,7 @@ class WReinforce(Part):
     """A = +λ if correct and −1 if wrong."""
 
     positive: NonNegativeFloat = 0.1
-    """λ, the advantage of a correct rollout; 0 trains on wrong ones only."""
+    """The advantage of a correct rollout; 0 trains on wrong ones only."""
 
     def advantages(self, group: Group) -> Floats:
         return np.where(group.correct, self.positive, -1.0)

@@ -14,6 +14,7 @@ PROMPT_COLUMNS = ("prompt", "problem", "question", "input")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "target")
 SOLUTION_COLUMNS = ("solution",)
 """Read only where there is no answer column."""
+PLACEHOLDERS = ("", "n/a", "nan", "null")
 
 
 def find_prompt_column(table: Table, named: str | None) -> str:
@@ -52,13 +53,13 @@ def answer_of(row: Row, column: str) -> str | None:
     if not isinstance(value, str | int | Decimal):
         return None
     text = str(value)
-    if "####" in text:
-        text = text.rpartition("####")[2]
-    elif found := boxes(text):
+    if found := boxes(text):
         text = found[-1].content
+    elif "####" in text:
+        text = text.rpartition("####")[2]
     elif column.lower() in SOLUTION_COLUMNS and len(text.split()) > 8:
         return None  # a worked solution that does not mark its result
-    return text.strip() or None
+    return None if text.strip().lower() in PLACEHOLDERS else text.strip()
 
 
 def _cell(row: Row, column: str) -> Any:
