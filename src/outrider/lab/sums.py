@@ -47,13 +47,20 @@ def _question(terms: Sequence[int]) -> str:
     return f"sum {' '.join(map(str, terms))}"
 
 
-def _terms(rng: random.Random, answer: int | None = None) -> list[int]:
-    while True:
-        terms = rng.choices(TERMS, k=4)
-        if answer is not None:
-            terms[-1] = answer - sum(terms[:-1])
-        if terms[-1] in TERMS and abs(sum(terms)) <= LIMIT:
-            return terms
+def _terms(rng: random.Random) -> list[int]:
+    while abs(sum(terms := rng.choices(TERMS, k=4))) > LIMIT:
+        pass
+    return terms
+
+
+def _variant(rng: random.Random, solution: str) -> list[int]:
+    """Terms with the same sum: each operand of the solution's last step, split anew."""
+    left, _, right, _, _ = solution.split()[-5:]
+    terms = []
+    for operand in int(left), int(right):
+        part = rng.choice([term for term in TERMS if operand - term in TERMS])
+        terms += [part, operand - part]
+    return terms
 
 
 def problems(split: str) -> list[Row]:
@@ -74,10 +81,12 @@ def lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
     """Solving unguided, solving as told, posing a problem for a solution, and naming a route."""
     while True:
         terms = _terms(rng)
-        (kind,) = rng.choices(["solve", "use", "pose", "name"], [50, 30, 17, 3])
+        (kind,) = rng.choices(["solve", "use", "pose", "name"], [45, 15, 38, 2])
         (route,) = rng.choices(list(HABITS), list(HABITS.values()) if kind == "solve" else None)
         solution, result = work(terms, route)
-        variant = _terms(rng, result) if kind == "pose" else terms
+        variant = _variant(rng, solution) if kind == "pose" else terms
+        if kind == "pose" and not result == sum(terms) == sum(variant):
+            continue
         if split_of(terms, sum(terms)) == split_of(variant, sum(variant)) == "train":
             yield {
                 "solve": (_question(terms), solution),
