@@ -22,8 +22,8 @@ ROUTES = {
 }
 HABITS = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
 """How often an unguided lesson takes each route."""
-FAVOURED = ("forward", "backward", "forward", "backward", "cross")
-"""Problems take these in turn: the one route that works."""
+FAVOURED = ("backward", "forward", "backward", "cross", "backward")
+"""Problems take these in turn as the one route that works, which is mostly not the habit."""
 WORDS = ["sum", "use", "pose", "name", "+", "=", *ROUTES, *map(str, range(-LIMIT, LIMIT + 1))]
 
 
