@@ -58,7 +58,7 @@ def run_case(shape: str, workload: Workload, lora: int, rivals: bool, peaks: tup
     with tempfile.TemporaryDirectory() as model:
         config, parameters = save_random_model(model, shape, workload.new_tokens // 2)
         torch.cuda.empty_cache()
-        task = model, workload, random_rows(config, workload, steps=2)
+        task = model, workload, random_rows(workload, steps=2)
         ours = measure("outrider", *task, {"lora": {"rank": lora}})
         print(
             f"{shape}, {workload.new_tokens} tokens, LoRA rank {lora}: "

@@ -20,9 +20,9 @@ if __name__ == "__main__":
     print("| Prompts × rollouts × new tokens | Tokens | Seconds | µs per token | Peak GB |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as model:
-        config, _ = save_random_model(model, "small", mean_length=2048)
+        save_random_model(model, "small", mean_length=2048)
         for size in SIZES:
-            rows = random_rows(config, size, steps=2)
+            rows = random_rows(size, steps=2)
             result = measure("outrider", model, size, rows, {"token_budget": 4096})
             (step,) = result.steps
             print(

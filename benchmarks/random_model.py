@@ -1,9 +1,10 @@
 """Models with random weights, and prompts for them, for benchmarks that download nothing."""
 
 import random
+from string import ascii_lowercase as LETTERS
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 from workloads import Workload
 
@@ -26,15 +27,15 @@ def save_random_model(folder: str, shape: str, mean_length: int) -> tuple[Qwen2C
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
+    # Each letter is a token, and the rest of the vocabulary is filler.
+    names = [*(f"<{i}>" for i in range(config.vocab_size - len(LETTERS))), *LETTERS]
+    words = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges=[]))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>", pad_token="<0>")
     tokenizer.save_pretrained(folder)
     return config, model.num_parameters()
 
 
-def random_rows(config: Qwen2Config, workload: Workload, steps: int) -> list[dict]:
+def random_rows(workload: Workload, steps: int) -> list[dict]:
     rng, length = random.Random(0), workload.prompt_tokens or 128
-    words = [f"w{i}" for i in range(config.vocab_size // 2, config.vocab_size)]
-    prompts = (" ".join(rng.choices(words, k=length)) for _ in range(workload.prompts))
+    prompts = ("".join(rng.choices(LETTERS, k=length)) for _ in range(workload.prompts))
     return steps * [{"prompt": prompt, "mixed": True} for prompt in prompts]

@@ -11,6 +11,7 @@ from outrider.config import EvalConfig
 from outrider.models.source import inspect_model
 from outrider.problems.order import ProblemOrder
 from outrider.problems.problem_set import load_problems
+from outrider.problems.prompts import PromptBuilder
 
 REAL_FILES = Path(__file__).parents[3] / "shared" / "data"
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "1+2"}]
@@ -93,6 +94,12 @@ def test_every_row_left_out_is_named_and_no_prompt_is_cut(load):
     assert "1 row over 504 tokens" in loaded.omissions()[-1]
     with pytest.raises(InputError, match=r"No problem is left.*--max-prompt-tokens"):
         load([{"question": "abcdef", "answer": 1}], max_prompt_tokens=5)
+
+
+def test_a_prompt_that_the_tokenizer_drops_is_left_out(load, monkeypatch):
+    monkeypatch.setattr(PromptBuilder, "encode", lambda _, texts: [[], [5]])
+    loaded = load([{"question": question, "answer": 1} for question in "ab"])
+    assert loaded.left_out == {"of which the tokenizer makes no token": [1]}
 
 
 def test_chat_prompts_equal_the_template_with_one_bos(load, llama):

@@ -58,7 +58,8 @@ def inspect_model(name: str) -> ModelSource:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot open the model {name}: {first_line(error)}") from error
+        advice = "Check its name, and that you have access to it."
+        raise InputError(f"Cannot open the model {name}. {advice} ({first_line(error)})") from error
     # BERT and its kin have causal heads too, but attend both ways unless they are decoders.
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False

@@ -74,7 +74,9 @@ def load_problems(
     encoded = builder.encode(texts) if texts else []
     problems = []
     for (number, prompt, answer), text, tokens in zip(distinct, texts, encoded, strict=True):
-        if longest is not None and len(tokens) > longest:
+        if not len(tokens):
+            left_out["of which the tokenizer makes no token"].append(number)
+        elif longest is not None and len(tokens) > longest:
             reason = (
                 f"over {longest} tokens, the most that --max-prompt-tokens and the context allow"
             )
