@@ -466,6 +466,8 @@ class TrainConfig(SamplingConfig):
     """Stop after so many evaluations without a gain in the first set's pass@1; 0 for never."""
     least_gain: NonNegativeFloat = 0.005
     """What counts as a gain in pass@1, for patience."""
+    stop_at: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Stop at the first evaluation at which the first set's pass@1 is this or more."""
     checkpoint_every: PositiveInt = 25
     """Steps between checkpoints. The last step and an interrupted run are always saved."""
     keep_checkpoints: PositiveInt = 2
@@ -487,8 +489,9 @@ class TrainConfig(SamplingConfig):
             raise ValueError("--minibatches cannot exceed --prompts-per-step")
         if self.patience and not (self.eval_data and self.eval_every):
             raise ValueError("--patience needs --eval-data and --eval-every")
-        if self.keep_best and not self.eval_data:
-            raise ValueError("--keep-best needs --eval-data")
+        for name, value in ("keep-best", self.keep_best), ("stop-at", self.stop_at):
+            if value is not None and not self.eval_data:
+                raise ValueError(f"--{name} needs --eval-data")
         return self
 
     def uses(self, part: str) -> bool:

@@ -188,7 +188,7 @@ class Trainer:
             for evaluation in self.watch.evaluate(progress.step):
                 self.stopping |= self._call("on_evaluation", evaluation)
             self.watch.keep_if_best(progress.step, self.policy)
-            self.stopping |= self.watch.levelled_off()
+            self.stopping |= self.watch.levelled_off() or self.watch.reached_goal()
             if progress.step and not self._finished():
                 write_report([self.folder.path])
 

@@ -82,6 +82,12 @@ class Watch:
             self.display.say(f"Stopping: pass@1 on {evaluations[0].dataset} has levelled off")
         return stop
 
+    def reached_goal(self) -> bool:
+        goal, last = self.config.stop_at, self._of_first_set()[-1]
+        if stop := goal is not None and last.step > 0 and last.pass_at[1] >= goal:
+            self.display.say(f"Stopping: pass@1 on {last.dataset} has reached {goal:.1%}")
+        return stop
+
     def _of_first_set(self) -> list[Evaluation]:
         name = self.bench.eval_sets[0].name
         return [e for e in self.folder.evaluations() if e.dataset == name and e.step >= 0]

@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import transformers
 
 from outrider import ranks
@@ -120,10 +121,16 @@ class Workbench:
         return collector.evaluate(eval_set, number, step, respond, weights)
 
     def decode(self, completions: list[Completion]) -> list[str]:
+        ids = [tuple(completion.tokens.tolist()) for completion in completions]
         # Special tokens stay, since some models' think tags are among them.
-        lists = (completion.tokens.tolist() for completion in completions)
-        ids = [each[:-1] if each[-1] in self.source.end_tokens else each for each in lists]
-        return self.source.tokenizer.batch_decode(ids, clean_up_tokenization_spaces=False)
+        texts = {
+            each: self.source.tokenizer.decode(
+                np.array(each[:-1] if each[-1] in self.source.end_tokens else each, int),
+                clean_up_tokenization_spaces=False,
+            )
+            for each in set(ids)
+        }
+        return [texts[each] for each in ids]
 
     def _tokenise(self, reading: Reading, max_new_tokens: int | None) -> ProblemSet:
         config = self.config.model_copy(update={"max_new_tokens": max_new_tokens})

@@ -99,7 +99,7 @@ def judge(numbers: Sequence[int], target: int, response: str) -> Verdict:
         a, sign, b, equals, result = words[start : start + 5]
         if sign not in OPERATIONS or equals != "=":
             return Verdict("no_answer", "no answer")
-        if not Counter([a, b]) <= Counter(left):
+        if a not in left or left.count(b) <= (a == b):
             return Verdict("wrong", "unavailable number")
         if not result.isdigit() or result != str(_result(int(a), sign, int(b))):
             return Verdict("wrong", f"false {a} {sign} {b}")

@@ -48,8 +48,13 @@ class Decoder:
         entries = torch.as_tensor(np.stack([lanes, positions, slots]), device=self.device)
         self.table[entries[0], entries[1]] = entries[2].int()
 
-    def read(self, lane: int, length: int) -> Ints:
-        return self.table[lane, :length].cpu().numpy().copy()
+    def begin(self, lanes: Ints, slots: Ints) -> None:
+        """Give each of the lanes the same first tokens."""
+        entries = torch.as_tensor(slots, dtype=torch.int32, device=self.device)
+        self.table[torch.as_tensor(lanes, device=self.device), : len(slots)] = entries
+
+    def read(self, lanes: Ints, length: int) -> Ints:
+        return self.table[torch.as_tensor(lanes, device=self.device), :length].cpu().numpy()
 
     @torch.no_grad()
     def prefill(self, tree: PrefixTree, slots: Ints) -> None:

@@ -1,12 +1,14 @@
 """From logits to tokens, with randomness that does not depend on what else is in the batch."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from outrider.types import Floats, Ints
 
-BLOCK = 128
+LARGEST_BLOCK = 128
 
 
 def uniforms(seeds: Ints, positions: Ints) -> Floats:
@@ -36,12 +38,13 @@ def draw(
         logits_BV = logits_BV / temperature
     logprobs_BV = _likeliest(logits_BV, top_p, top_k if temperature else 1).log_softmax(-1)
     probs_BV = logprobs_BV.exp()
-    padding = -probs_BV.shape[1] % BLOCK
+    size = min(LARGEST_BLOCK, math.isqrt(probs_BV.shape[1]))
+    padding = -probs_BV.shape[1] % size
     padded = torch.nn.functional.pad(probs_BV, (0, padding)) if padding else probs_BV
-    blocks = padded.unflatten(1, (-1, BLOCK))
+    blocks = padded.unflatten(1, (-1, size))
     block, rest = _invert(blocks.sum(-1)[rows], torch.as_tensor(uniforms_N, device=rows.device))
     within, _ = _invert(blocks[rows, block], rest)
-    tokens = (block * BLOCK + within).clamp(max=probs_BV.shape[1] - 1)
+    tokens = (block * size + within).clamp(max=probs_BV.shape[1] - 1)
     logprobs = logprobs_BV[rows, tokens].cpu().numpy()
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("The model's logits are not finite; its weights have diverged.")

@@ -91,30 +91,28 @@ class Engine:
     def _admit(self, queue: deque[Job]) -> None:
         headroom = min(HEADROOM, self.settings.max_new_tokens)
         needed = headroom * len(self.lanes.tickets)
-        admitted: list[Ticket] = []
-        contexts: set[bytes] = set()
-        while len(admitted) < len(self.lanes.idle) and (self.waiting or queue):
+        admitted, contexts = 0, defaultdict[bytes, list[Ticket]](list)
+        while admitted < len(self.lanes.idle) and (self.waiting or queue):
             if not self.waiting:
                 job = queue.popleft()
                 self.waiting.extend(Ticket(job, number) for number in range(len(job.seeds)))
-            tokens = self.waiting[0].tokens
-            needed += headroom + (0 if _key(tokens) in contexts else len(tokens))
+            key = _key(tokens := self.waiting[0].tokens)
+            needed += headroom + (0 if key in contexts else len(tokens))
             # With no other rollout live, one always fits: the budget holds a whole sequence.
             if not self._free_up(needed) and (admitted or self.lanes.tickets):
                 break
-            contexts.add(_key(tokens))
-            admitted.append(self.waiting.popleft())
-        self._prefill(admitted)
+            contexts[key].append(self.waiting.popleft())
+            admitted += 1
+        self._prefill(contexts)
 
-    def _prefill(self, tickets: list[Ticket]) -> None:
+    def _prefill(self, contexts: dict[bytes, list[Ticket]]) -> None:
         new = []
-        for ticket in tickets:
-            cached = self.prompts.get(_key(ticket.tokens))
-            if cached is None:
-                new.append(ticket)
+        for key, tickets in contexts.items():
+            if key in self.prompts:
+                self._start(tickets, self.prompts[key])
             else:
-                self._start(ticket, cached)
-        for tree in pack([ticket.tokens[:-1] for ticket in new], self.prefill_tokens):
+                new.append(tickets)
+        for tree in pack([tickets[0].tokens[:-1] for tickets in new], self.prefill_tokens):
             slots = self.slots.take(tree.size)
             if tree.size:
                 self.decoder.prefill(tree, slots)
@@ -122,16 +120,16 @@ class Engine:
             for member, path in zip(tree.members, tree.paths, strict=True):
                 self._start(new[member], slots[path])
 
-    def _start(self, ticket: Ticket, cached: Ints) -> None:
-        lane = self.lanes.enter(ticket, cached)
-        self.slots.hold(cached)
-        self.decoder.widen(len(ticket.job.prompt) + self.settings.max_new_tokens)
-        self.decoder.write(np.full(len(cached), lane), np.arange(len(cached)), cached)
+    def _start(self, tickets: list[Ticket], cached: Ints) -> None:
+        lanes = self.lanes.enter(tickets, cached)
+        self.slots.hold(cached, len(tickets))
+        self.decoder.widen(max(len(t.job.prompt) for t in tickets) + self.settings.max_new_tokens)
+        self.decoder.begin(lanes, cached)
 
     def _make_room(self) -> None:
         """If the cache is full, the newest rollouts wait, and are read again when they return."""
         while not self._free_up(len(self.lanes.tickets)):
-            self.waiting.appendleft(self._stop(next(reversed(self.lanes.tickets)), finished=False))
+            self.waiting.extendleft(self._stop(self.lanes.live[-1:], finished=[False]))
             self.preempted += 1
 
     def _step(self) -> list[Ticket]:
@@ -154,21 +152,22 @@ class Engine:
             for place in stops.may_end(tokens):
                 finished[place] |= stops.reached(lanes.response(live[place]))
         over = finished | (lanes.generated[live] == self.settings.max_new_tokens)
-        ends = zip(live[over].tolist(), finished[over].tolist(), strict=True)
-        return [self._stop(lane, finished) for lane, finished in ends]
+        return self._stop(live[over], finished[over].tolist()) if over.any() else []
 
-    def _stop(self, lane: int, finished: bool) -> Ticket:
-        slots = self.decoder.read(lane, int(self.lanes.position[lane]))
-        ticket = self.lanes.leave(lane, finished)
-        self._remember(ticket.job.prompt, slots)
-        self.slots.release(slots)
-        return ticket
+    def _stop(self, lanes: Ints, finished: list[bool]) -> list[Ticket]:
+        lengths = self.lanes.position[lanes]
+        slots = self.decoder.read(lanes, int(lengths.max()))
+        tickets = list(map(self.lanes.leave, lanes.tolist(), finished))
+        for job, row in {ticket.job: row for row, ticket in enumerate(tickets)}.items():
+            self._remember(job.prompt, slots[row])
+        self.slots.release(slots[np.arange(slots.shape[1]) < lengths[:, None]])
+        return tickets
 
     def _remember(self, prompt: Ints, slots: Ints) -> None:
         key = _key(prompt)
         cached = self.prompts.pop(key, None)
         if cached is None:
-            cached = slots[: len(prompt) - 1]
+            cached = slots[: len(prompt) - 1].copy()
             self.slots.hold(cached)
         self.prompts[key] = cached
         if len(self.prompts) > self.settings.concurrent_rollouts // REFILL_SHARE:

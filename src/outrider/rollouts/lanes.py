@@ -1,6 +1,6 @@
 """The rollouts being sampled, as arrays with one lane each, so that a step has no Python loop."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,10 +8,7 @@ from outrider.rollouts.sampler import Job
 from outrider.types import Completion, Floats, Ints
 
 NO_SLOT = -1
-
-
-def _nothing_yet() -> Completion:
-    return Completion(np.empty(0, np.int32), np.empty(0), np.empty(0), finished=False)
+NOTHING_YET = Completion(np.empty(0, np.int32), np.empty(0), np.empty(0), finished=False)
 
 
 @dataclass(eq=False)
@@ -20,10 +17,12 @@ class Ticket:
 
     job: Job
     number: int
-    so_far: Completion = field(default_factory=_nothing_yet)
+    so_far: Completion = NOTHING_YET
 
     @property
     def tokens(self) -> Ints:
+        if self.so_far is NOTHING_YET:
+            return self.job.prompt
         return np.concatenate([self.job.prompt, self.so_far.tokens])
 
 
@@ -47,18 +46,21 @@ class Lanes:
     def live(self) -> Ints:
         return np.fromiter(self.tickets, np.int64, len(self.tickets))
 
-    def enter(self, ticket: Ticket, cached: Ints) -> int:
-        """`cached` holds the slots of all the ticket's tokens but the last."""
-        lane, so_far = self.idle.pop(), ticket.so_far
-        self.tickets[lane] = ticket
-        self.seed[lane] = ticket.job.seeds[ticket.number]
-        self.token[lane], self.position[lane] = ticket.tokens[-1], len(cached)
-        self.parent[lane] = cached[-1] if len(cached) else NO_SLOT
-        self.generated[lane] = count = len(so_far.tokens)
-        self._tokens[lane, :count] = so_far.tokens
-        self._logprobs[lane, :count] = so_far.logprobs
-        self._entropies[lane, :count] = so_far.entropies
-        return lane
+    def enter(self, tickets: list[Ticket], cached: Ints) -> Ints:
+        """The tickets have the same tokens, and `cached` holds the slots of all but the last."""
+        taken = [self.idle.pop() for _ in tickets]
+        self.tickets.update(zip(taken, tickets, strict=True))
+        lanes = np.array(taken)
+        self.seed[lanes] = [ticket.job.seeds[ticket.number] for ticket in tickets]
+        self.token[lanes], self.position[lanes] = tickets[0].tokens[-1], len(cached)
+        self.parent[lanes] = cached[-1] if len(cached) else NO_SLOT
+        self.generated[lanes] = 0
+        for lane, ticket in zip(taken, tickets, strict=True):
+            if count := len((so_far := ticket.so_far).tokens):
+                self.generated[lane], self._tokens[lane, :count] = count, so_far.tokens
+                self._logprobs[lane, :count] = so_far.logprobs
+                self._entropies[lane, :count] = so_far.entropies
+        return lanes
 
     def advance(
         self, lanes: Ints, slots: Ints, tokens: Ints, logprobs: Floats, entropies: Floats

@@ -13,19 +13,19 @@ class Slots:
         self.free = capacity
         # Low slots go first, so that the cache need not grow beyond what is in use.
         self._stack = np.arange(capacity, SCRATCH, -1)
-        self._holders = np.zeros(capacity + 1, dtype=np.int32)
+        self._holders = np.zeros(capacity + 1, dtype=np.int64)
 
     def take(self, count: int) -> Ints:
         assert count <= self.free
         self.free -= count
         return self._stack[self.free : self.free + count][::-1].copy()
 
-    def hold(self, slots: Ints) -> None:
-        np.add.at(self._holders, slots, 1)
+    def hold(self, slots: Ints, times: int = 1) -> None:
+        np.add.at(self._holders, slots, times)
 
     def release(self, slots: Ints) -> None:
-        """`slots` is one sequence's, and so holds no slot twice."""
-        self._holders[slots] -= 1
-        freed = slots[self._holders[slots] == 0]
+        distinct, times = np.unique(slots, return_counts=True)
+        self._holders[distinct] -= times
+        freed = distinct[self._holders[distinct] == 0]
         self._stack[self.free : self.free + len(freed)] = freed[::-1]
         self.free += len(freed)

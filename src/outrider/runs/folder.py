@@ -36,7 +36,7 @@ MARKS = {
 }
 MAY_CHANGE_ON_RESUME = {
     *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),
-    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain"),
+    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain", "stop_at"),
     *("device", "precision", "fast_path", "token_budget", "cache_tokens", "concurrent_rollouts"),
     *("trackers", "grading_workers", "code.python", "code.unsafe_no_isolation"),
     *("endpoint", "api_key_env", "concurrent_requests", "retries"),
