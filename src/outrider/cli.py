@@ -44,11 +44,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    def run() -> None:
+        command, arguments, settings = parse(sys.argv[1:] if argv is None else argv)
+        COMMANDS[command].run(*arguments, **settings)
+
+    return exit_status(run)
+
+
+def exit_status(work: Callable[[], Any]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command, arguments, settings = parse(sys.argv[1:] if argv is None else argv)
-        COMMANDS[command].run(*arguments, **settings)
+        work()
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2

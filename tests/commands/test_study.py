@@ -1,13 +1,18 @@
 import json
+import shutil
+from collections import UserList
 from pathlib import Path
 
 import pytest
 import tiny
+from safetensors.torch import load_file
 
 import outrider
 from outrider import InputError
+from outrider.cli import COMMANDS
+from outrider.runs.storage import read_rows, read_toml
 from outrider.study.plan import read_plan
-from outrider.study.workers import Workers
+from outrider.study.workers import Worker
 
 METHODS = """
 [search]
@@ -43,20 +48,31 @@ def study(llama, tmp_path):
     return write
 
 
-def test_a_study_searches_on_validation_judges_on_test_and_resumes(study, tmp_path, monkeypatch):
-    out, ran = tmp_path / "out", []
+@pytest.fixture
+def commands(monkeypatch):
+    """Runs them in this process, and lists them. Each of `commands.faults` fails once."""
 
-    def in_this_process(workers, name):
-        ran.append(name)
-        if name.parts[1] == "idle" and ran.count(name) == 1:
-            return "failed: once"
-        outrider.train(out / f"{name}.toml", out=out / name, resume=True, quiet=True)
+    def succeeds(worker, command, log):
+        ran.append(f"{command.name} {command.settings['out']}")
+        log.write_text("once")
+        if fault := next((fault for fault in ran.faults if fault in ran[-1]), None):
+            ran.faults.remove(fault)
+            return False
+        COMMANDS[command.name].run(command.file, **command.settings | {"quiet": True})
+        return True
 
-    monkeypatch.setattr(Workers, "_train", in_this_process)
+    ran = UserList()
+    ran.faults = []
+    monkeypatch.setattr(Worker, "succeeds", succeeds)
+    return ran
+
+
+def test_a_study_searches_on_validation_judges_on_test_and_resumes(study, tmp_path, commands):
+    out, commands.faults = tmp_path / "out", ["idle"]
     with pytest.raises(InputError, match="idle failed: once"):
         outrider.run_study(study(), out=out, workers=1)
     base, grpo, idle = outrider.run_study(study(), out=out, workers=1)
-    assert len(ran) == 2 + 2 + 1 + 1
+    assert len(commands) == 2 + 2 + 1 + 1
     assert [
         (row["method"], row["seeds"]) for row in json.loads((out / "summary.json").read_text())
     ] == [
@@ -77,9 +93,59 @@ def test_a_study_searches_on_validation_judges_on_test_and_resumes(study, tmp_pa
         outrider.run_study(study(group_size=4), out=out)
 
 
-def test_its_runs_are_processes(study, tmp_path):
-    file = study('methods = ["dars"]', validation=None, seeds=1, total_tokens=500)
-    assert outrider.run_study(file, out=tmp_path / "out")[1]["tokens"] >= 500
+def test_with_probes_the_test_problems_judge_the_start_the_level_and_the_end(
+    study, tmp_path, commands
+):
+    out, commands.faults = tmp_path / "out", ["grpo/seed-0/judged/level", "grpo/seed-1/judged/end"]
+    file = study(probe_samples=4, evaluations=6, eval_temperature=0.9)
+    with pytest.raises(InputError, match="baseline grpo failed: once"):
+        outrider.run_study(file, out=out, workers=1)
+    base, grpo, idle = outrider.run_study(file, out=out, workers=1)
+    count = len(commands)
+    assert outrider.run_study(file, out=out, workers=1) == [base, grpo, idle]
+    assert len(commands) == count
+    assert (grpo["chosen"], grpo["reached"], idle["at_level"]) == ({"lr": 1e-2}, 2, None)
+    assert [max(each["pass_at"]) for each in (base, grpo, grpo["along"][1])] == [16, 16, 4]
+
+    # The reference: plain runs, with no stop and no resume, that sample the test problems alike.
+    first_tries, tokens = {"start": [], "level": [], "end": []}, []
+    for seed in range(2):
+        folder = out / f"runs/grpo/seed-{seed}"
+        probes = read_rows(folder / "evals.jsonl")
+        assert {row["dataset"] for row in probes} == {"validation"}
+        step = next(row["step"] for row in probes[1:] if row["avg"] >= grpo["level"])
+        assert step < probes[-1]["step"]
+        plain = outrider.train(f"{folder}.toml", out=tmp_path / f"{seed}", snapshot_every=step)
+        tokens.append(plain.metrics[step - 1]["total_tokens"])
+        ours, theirs = (load_file(m / "model.safetensors") for m in (folder / "model", plain.model))
+        assert all(ours[name].equal(theirs[name]) for name in theirs)
+        settings = read_toml(plain.path / "config.toml")
+        models = settings["model"], plain.path / f"snapshots/step-{step:06d}", plain.model
+        for found, model in zip(first_tries.values(), models, strict=True):
+            (evaluation,) = outrider.evaluate(
+                model=shutil.copytree(model, tmp_path / "copy", dirs_exist_ok=True),
+                data=tmp_path / "test.jsonl",
+                **{key: settings[key] for key in ("reward", "max_new_tokens", "seed")},
+                samples=16,
+                temperature=0.9,
+            )
+            found.append(evaluation.avg)
+    for row, found in zip((base, grpo["at_level"], grpo), first_tries.values(), strict=True):
+        assert row["pass_at"][1] == pytest.approx(sum(found) / 2)
+    assert grpo["at_level"]["tokens"] == round(sum(tokens) / 2)
+    with pytest.raises(InputError, match="was run with other settings"):
+        outrider.run_study(study(probe_samples=4, evaluations=6, eval_samples=8), out=out)
+
+
+def test_its_runs_are_processes_and_one_that_fails_says_why(study, tmp_path):
+    methods = (
+        '[methods]\ndars = {}\nlost = { method = "grpo", model = "/no/such/folder" }\nrloo = {}'
+    )
+    file = study(methods, validation=None, seeds=1, total_tokens=500)
+    with pytest.raises(InputError, match=r"lost failed: error: .*/no/such/folder"):
+        outrider.run_study(file, out=tmp_path / "out", workers=1)
+    rows = json.loads((tmp_path / "out/summary.json").read_text())
+    assert [row["method"] for row in rows if row.get("tokens", 0) >= 500] == ["dars", "rloo"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +153,7 @@ def test_its_runs_are_processes(study, tmp_path):
     [
         (METHODS, {"total_tokens": None}, "needs total_tokens"),
         (METHODS, {"validation": None}, "needs `validation`"),
+        ('methods = ["grpo"]', {"validation": None, "probe_samples": 4}, "needs `validation`"),
         (METHODS + "total_tokens = 9", {}, "the same total_tokens"),
         (METHODS + "grop_size = 4", {}, "idle on runs: Unknown setting grop_size"),
         ('methods = ["../up"]', {}, "cannot name"),

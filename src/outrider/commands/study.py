@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from outrider.report.study import write_study
 from outrider.runs.display import Display
 from outrider.runs.interrupts import Interrupts
 from outrider.runs.storage import FORMAT_VERSION, write_whole
+from outrider.settings import Values
+from outrider.study.jobs import Job
 from outrider.study.plan import Design, Entry, read_plan
-from outrider.study.results import level_of, merit, read_course, standing
+from outrider.study.results import level_of, merit, read_course, standing, summary
 from outrider.study.workers import Workers
 
 STUDY_FILE, SUMMARY_FILE = "study.toml", "summary.json"
@@ -29,12 +31,12 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
     try:
         with FileLock(out / ".lock", timeout=0), Interrupts():
             write_whole(out / STUDY_FILE, path.read_text(encoding="utf-8-sig"))
-            workers = Workers(out, config.workers, display)
-            rows = [
-                {"task": task, "format_version": FORMAT_VERSION} | row
-                for task in design.tasks
-                for row in _rows(design, [e for e in entries if e.task == task], workers)
-            ]
+            with closing(Workers(out, config.workers, display)) as workers:
+                rows = [
+                    {"task": task, "format_version": FORMAT_VERSION} | row
+                    for task in design.tasks
+                    for row in _Contest(design, task, entries, workers).rows()
+                ]
             write_whole(out / SUMMARY_FILE, json.dumps(rows))
             write_study(rows, out, display)
     except Timeout as error:
@@ -44,48 +46,64 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
     return rows
 
 
-def _rows(design: Design, entries: list[Entry], workers: Workers) -> Iterator[dict[str, Any]]:
-    baseline = next(entry for entry in entries if entry.method == design.baseline)
-    level, chosen, failures = _search(design, entries, baseline, workers)
-    finals = {e.method: e.finals(chosen[e.method]) for e in entries if e.method not in failures}
-    failed = workers.run({name: each for runs in finals.values() for name, each in runs.items()})
-    failures |= {name.parts[1]: why for name, why in failed.items()}
-    if baseline.method in failures:
-        raise InputError(f"The baseline {baseline.method} {failures[baseline.method]}")
-    courses = {
-        method: [read_course(workers.out / name) for name in runs]
-        for method, runs in finals.items()
-        if method not in failures
-    }
-    if level is None:  # with no validation problems, from the baseline's weakest seed
-        level = min(level_of([course], design.level) for course in courses[baseline.method])
-    marks = np.linspace(0, baseline.settings["total_tokens"], design.evaluations + 1).tolist()
-    yield {"method": "base"} | standing(courses[baseline.method], level, marks)["along"][0]
-    for method, each in courses.items():
-        yield {"method": method, "chosen": chosen[method]} | standing(each, level, marks)
-    for method, why in failures.items():
-        yield {"method": method, "seeds": 0, "pass_at": {}, "failure": why}
+class _Contest:
+    """The methods on one task. One that fails drops out, unless it is the baseline."""
 
+    def __init__(self, design: Design, task: str, entries: list[Entry], workers: Workers) -> None:
+        self.entries = {entry.method: entry for entry in entries if entry.task == task}
+        self.baseline, self.share = self.entries[design.baseline or ""], design.level
+        self.workers, self.out = workers, workers.out
+        self.failures: dict[str, str] = {}
 
-def _search(
-    design: Design, entries: list[Entry], baseline: Entry, workers: Workers
-) -> tuple[float | None, dict[str, dict[str, Any]], dict[str, str]]:
-    """The level, each method's best choice at it, and the failures. All on validation."""
-    searching = [e for e in entries if e.validation and (len(e.choices) > 1 or e is baseline)]
-    failed = workers.run(dict(e.trial(choice) for e in searching for choice in e.choices))
-    failures = {name.parts[1]: why for name, why in failed.items()}
-    if baseline.method in failures:
-        raise InputError(f"The baseline {baseline.method} {failures[baseline.method]}")
-    chosen = {entry.method: entry.choices[0] for entry in entries}
+    def rows(self) -> Iterator[dict[str, Any]]:
+        level = self._level_on_validation()
+        chosen = self._search(level)
+        finals = self._run(
+            {
+                method: entry.finals(self.out, chosen[method], level, entry is self.baseline)
+                for method, entry in self.entries.items()
+                if method not in self.failures
+            }
+        )
+        if level is None:  # from the baseline's weakest seed
+            level = min(self._level_of([job]) for job in finals[self.baseline.method])
+        outcomes = {method: [job.outcome(level) for job in jobs] for method, jobs in finals.items()}
+        base = [outcome.start for outcome in outcomes[self.baseline.method]]
+        yield {"method": "base"} | summary(base)
+        for method, each in outcomes.items():
+            entry = self.entries[method]
+            marks = np.linspace(0, entry.settings["total_tokens"], entry.evaluations + 1).tolist()
+            labels = {"method": method, "chosen": chosen[method], "level": level}
+            yield labels | standing(each, base, marks)
+        for method, why in self.failures.items():
+            yield {"method": method, "seeds": 0, "pass_at": {}, "failure": why}
 
-    def courses(entry: Entry) -> list[Any]:
-        names: list[Path] = [entry.trial(choice)[0] for choice in entry.choices]
-        return [read_course(workers.out / name) for name in names]
+    def _level_on_validation(self) -> float | None:
+        if not self.baseline.validation:
+            return None
+        jobs = self.baseline.trials(self.out, None)
+        self._run({self.baseline.method: jobs})
+        return self._level_of(jobs)
 
-    if not baseline.validation:
-        return None, chosen, failures
-    level = level_of(courses(baseline), design.level)
-    for entry in (each for each in searching if each.method not in failures):
-        merits = [merit(course, level) for course in courses(entry)]
-        chosen[entry.method] = entry.choices[merits.index(max(merits))]
-    return level, chosen, failures
+    def _search(self, level: float | None) -> dict[str, Values]:
+        chosen = {method: entry.choices[0] for method, entry in self.entries.items()}
+        searching = [entry for entry in self.entries.values() if len(entry.choices) > 1]
+        if level is not None:
+            trials = self._run({entry.method: entry.trials(self.out, level) for entry in searching})
+            for method, jobs in trials.items():
+                merits = [merit(job.outcome(level)) for job in jobs]
+                chosen[method] = self.entries[method].choices[merits.index(max(merits))]
+        return chosen
+
+    def _level_of(self, jobs: list[Job]) -> float:
+        return level_of([read_course(job.path) for job in jobs], self.share)
+
+    def _run(self, jobs: dict[str, list[Job]]) -> dict[str, list[Job]]:
+        """Those of the methods that succeed."""
+        failed = self.workers.run([job for each in jobs.values() for job in each])
+        for method, each in jobs.items():
+            if why := next(filter(None, map(failed.get, each)), None):
+                self.failures[method] = why
+        if why := self.failures.get(self.baseline.method):
+            raise InputError(f"The baseline {self.baseline.method} {why}")
+        return {method: each for method, each in jobs.items() if method not in self.failures}

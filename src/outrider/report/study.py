@@ -19,7 +19,7 @@ def write_study(rows: list[Row], out: Path, display: Display) -> None:
         title = out.resolve().name if name == ONLY_TASK else name
         base, *methods = (row for row in rows if row["task"] == name and row["seeds"])
         k = max(base["pass_at"])
-        methods.sort(key=lambda row: -row["at_level"]["pass_at"][k] if row["at_level"] else 1)
+        methods.sort(key=_rank, reverse=True)
         facts = (
             f"The base model has pass@1 {base['pass_at'][1]:.1%} and pass@{k} "
             f"{base['pass_at'][k]:.1%}. The level is pass@1 {methods[0]['level']:.1%}."
@@ -28,7 +28,7 @@ def write_study(rows: list[Row], out: Path, display: Display) -> None:
         failures = [
             f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
         ]
-        charts = drawn(_charts(methods, k))
+        charts = drawn([_judged(base, methods, k), *_along(methods)])
         tasks.append(
             {"name": title, "facts": [facts, *failures], "tables": tables, "charts": charts}
         )
@@ -40,31 +40,44 @@ def write_study(rows: list[Row], out: Path, display: Display) -> None:
     display.say(f"The report is in {out / 'report.html'}")
 
 
-def _at_level(methods: list[Row], k: int) -> Exhibit:
-    def cells(row: Row) -> list[str]:
-        if not (at := row["at_level"]):
-            return [f"{row['reached']}/{row['seeds']} reach it", "", "", "", ""]
-        change = f"{100 * at['change']:+.1f} ± {100 * at['change_margin']:.1f}"
-        return [_share(at, 1), _share(at, k), change, *_cost(at)]
+def _rank(row: Row) -> tuple[float, float]:
+    curve = row["at_level"]["pass_at"] if row["at_level"] else {1: row["pass_at"][1]}
+    return row["reached"] / row["seeds"], curve[max(curve)]
 
-    headings = ["", "pass@1", f"pass@{k}", "against base", "tokens", "seconds"]
-    rows = [[row["method"], *cells(row)] for row in methods]
-    return Exhibit("At the first evaluation that reaches the level", headings, rows)
+
+def _at_level(methods: list[Row], k: int) -> Exhibit:
+    rows = [
+        [
+            row["method"],
+            f"{row['reached']}/{row['seeds']} reach it",
+            *(_cells(row["at_level"], k) if row["at_level"] else [""] * len(_headings(k))),
+        ]
+        for row in methods
+    ]
+    title = "At the first evaluation that reaches the level"
+    return Exhibit(title, ["", "seeds", *_headings(k)], rows)
 
 
 def _at_the_end(methods: list[Row], k: int) -> Exhibit:
     rows = [
         [
             row["method"],
-            *(_share(row, each) for each in (1, k)),
-            *_cost(row),
-            str(row["seeds"]),
             ", ".join(f"{key} {value}" for key, value in row["chosen"].items()),
+            *_cells(row, k),
         ]
         for row in methods
     ]
-    headings = ["", "pass@1", f"pass@{k}", "tokens", "seconds", "seeds", "chosen"]
-    return Exhibit("At the end of the budget", headings, rows)
+    return Exhibit("At the end of the budget", ["", "chosen", *_headings(k)], rows)
+
+
+def _headings(k: int) -> list[str]:
+    return ["pass@1", f"pass@{k}", "against base", "tokens", "seconds"]
+
+
+def _cells(summary: Row, k: int) -> list[str]:
+    change = f"{100 * summary['change']:+.1f} ± {100 * summary['change_margin']:.1f}"
+    cost = [f"{summary['tokens']:,}", f"{summary['seconds']:,.0f}"]
+    return [_share(summary, 1), _share(summary, k), change, *cost]
 
 
 def _share(summary: Row, k: int) -> str:
@@ -74,26 +87,31 @@ def _share(summary: Row, k: int) -> str:
     )
 
 
-def _cost(summary: Row) -> list[str]:
-    return [f"{summary['tokens']:,}", f"{summary['seconds']:,.0f}"]
+def _band(points: list[Row], k: int) -> dict[str, list[float]]:
+    pairs = [(point["pass_at"][k], point["margin"][k] or 0) for point in points]
+    low, high = zip(*((max(m - e, 0), min(m + e, 1)) for m, e in pairs), strict=True)
+    return {"y": [mean for mean, _ in pairs], "low": list(low), "high": list(high)}
 
 
-def _charts(methods: list[Row], k: int) -> Iterator[Chart]:
-    def band(points: list[Row], at: int) -> dict[str, list[float]]:
-        pairs = [(point["pass_at"][at], point["margin"][at] or 0) for point in points]
-        low, high = zip(*((max(m - e, 0), min(m + e, 1)) for m, e in pairs), strict=True)
-        return {"y": [mean for mean, _ in pairs], "low": list(low), "high": list(high)}
+def _trade(when: str, note: str, lines: dict[str, list[Row]], k: int) -> Chart:
+    title, note = f"pass@{k} against pass@1, {when}", f"{note} Up and to the right is better."
+    chart = Chart(title, "pass@1", f"share solved in {k}", note, percent_x=True)
+    for name, points in lines.items():
+        chart.add(name, _band(points, 1)["y"], **_band(points, k))
+    return chart
 
-    note = "Along training. Bands are 95% intervals over seeds. Up and to the right is better."
-    trade = Chart(
-        f"pass@{k} against pass@1", "pass@1", f"share solved in {k}", note, percent_x=True
-    )
-    costs = {
-        key: Chart(f"pass@1 against {key}", key, "share solved") for key in ("tokens", "seconds")
-    }
-    for row in methods:
-        points = row["along"]
-        trade.add(row["method"], band(points, 1)["y"], **band(points, k))
-        for key, chart in costs.items():
-            chart.add(row["method"], [point[key] for point in points], **band(points, 1))
-    yield from (trade, *costs.values())
+
+def _judged(base: Row, methods: list[Row], k: int) -> Chart:
+    lines = {row["method"]: [base, *filter(None, [row["at_level"]]), row] for row in methods}
+    return _trade("as judged", "At the start, at the level and at the end.", lines, k)
+
+
+def _along(methods: list[Row]) -> Iterator[Chart]:
+    lines = {row["method"]: row["along"] for row in methods}
+    k = max(methods[0]["along"][0]["pass_at"])
+    yield _trade("along training", "Bands are 95% intervals over seeds.", lines, k)
+    for cost in "tokens", "seconds":
+        chart = Chart(f"pass@1 against {cost}", cost, "share solved")
+        for name, points in lines.items():
+            chart.add(name, [point[cost] for point in points], **_band(points, 1))
+        yield chart

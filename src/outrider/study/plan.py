@@ -12,10 +12,11 @@ from outrider.config import OneOrMore, Settings
 from outrider.errors import InputError
 from outrider.runs.storage import read_toml
 from outrider.settings import Values, flatten, merge, train_config, validate
+from outrider.study.jobs import Job
 
 ONLY_TASK = "runs"
 NAME = re.compile(r"\w[\w.+-]*")
-OURS = {"out", "seed", "resume", "eval_every", "eval_every_tokens"}
+OURS = {"out", "seed", "resume", "eval_every", "eval_every_tokens", "stop_at"}
 
 
 def _as_tables(value: Any) -> Any:
@@ -30,6 +31,7 @@ class Design(Settings):
     search: dict[str, Any] = {}  # noqa: RUF012
     seeds: PositiveInt = 3
     evaluations: PositiveInt = 6
+    probe_samples: PositiveInt | None = None
     baseline: str | None = None
     level: Annotated[float, Field(gt=0, le=1)] = 0.9
 
@@ -38,6 +40,7 @@ class Entrant(Settings):
     """What a method's or a task's table holds beside the settings of a run."""
 
     seeds: PositiveInt | None = None
+    evaluations: PositiveInt | None = None
     tasks: list[str] | None = None
     search: dict[str, Any] = {}  # noqa: RUF012
     validation: OneOrMore = []  # noqa: RUF012
@@ -53,20 +56,35 @@ class Entry:
     validation: list[Any]
     choices: list[Values]
     seeds: int
+    evaluations: int
+    probes: Values | None
 
-    def trial(self, choice: Values) -> tuple[Path, Values]:
-        """A run of the search. It never sees the test problems."""
-        name = ",".join(f"{key}={value}" for key, value in choice.items()) or "as-given"
-        settings = merge(self.settings, choice, {"eval_data": self.validation, "seed": self.seeds})
-        return Path(self.task, self.method, "search", re.sub(r"[^\w.,=+-]", "_", name)), settings
+    def trials(self, out: Path, level: float | None) -> list[Job]:
+        """The runs of the search, or those that fix the level. They never see the test problems."""
+        stops = bool(self.probes) and level is not None
+        folder = (
+            out / self.task / self.method / ("level" if self.probes and not stops else "search")
+        )
+        jobs = []
+        for choice in self.choices:
+            name = ",".join(f"{key}={value}" for key, value in choice.items()) or "as-given"
+            path = folder / re.sub(r"[^\w.,=+-]", "_", name)
+            own = merge(self.settings, choice, {"eval_data": self.validation, "seed": self.seeds})
+            jobs.append(Job(path, own, self.probes, ("level",) * stops, level))
+        return jobs
 
-    def finals(self, choice: Values) -> dict[Path, Values]:
-        return {
-            Path(self.task, self.method, f"seed-{seed}"): merge(
-                self.settings, choice, {"seed": seed}
+    def finals(self, out: Path, choice: Values, level: float | None, baseline: bool) -> list[Job]:
+        moments = ("start",) * baseline + ("level", "end") if self.probes else ()
+        return [
+            Job(
+                out / self.task / self.method / f"seed-{seed}",
+                merge(self.settings, choice, {"seed": seed}),
+                self.probes,
+                moments,
+                level,
             )
             for seed in range(self.seeds)
-        }
+        ]
 
 
 def read_plan(path: Path) -> tuple[Design, list[Entry]]:
@@ -93,7 +111,13 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
     for task in design.tasks:
         if not any((e.task, e.method) == (task, design.baseline) for e in entries):
             raise InputError(f"{path}: the baseline {design.baseline} does not run on {task}.")
-        if len({e.settings["total_tokens"] for e in entries if e.task == task}) > 1:
+        ours = [entry for entry in entries if entry.task == task]
+        searches = any(len(entry.choices) > 1 or entry.probes for entry in ours)
+        if searches and not any(e.validation for e in ours if e.method == design.baseline):
+            raise InputError(
+                f"{path}: the baseline needs `validation` on {task}, to fix the level."
+            )
+        if len({e.settings["total_tokens"] for e in ours}) > 1:
             raise InputError(f"{path}: every method on {task} must have the same total_tokens.")
     return design, entries
 
@@ -110,6 +134,8 @@ def _entry(design: Design, task: str, method: str, settings: Values, entrant: En
     choices = [dict(zip(grid, each, strict=True)) for each in product(*grid.values())]
     if len(choices) > 1 and not entrant.validation:
         raise InputError("a search needs `validation` problems, apart from eval_data.")
+    if design.probe_samples and not entrant.validation:
+        raise InputError("probe_samples needs `validation` problems, apart from eval_data.")
     if flatten(settings).get("optimizer.schedule") == "cosine" and "steps" not in settings:
         raise InputError("a cosine schedule needs `steps`.")
     usual = {"steps": 10**9, "keep_checkpoints": 1, "eval_every": 0, "split_by": ""}
@@ -118,5 +144,9 @@ def _entry(design: Design, task: str, method: str, settings: Values, entrant: En
         config = train_config(None, merge(settings, choice, {"out": "-"}))
     if len(config.eval_data) > 1 or len(entrant.validation) > 1:
         raise InputError("a task has one set of eval_data and one of validation.")
-    settings["eval_every_tokens"] = -(-(config.total_tokens or 0) // design.evaluations)
-    return Entry(task, method, settings, entrant.validation, choices, entrant.seeds or design.seeds)
+    seeds, evaluations = entrant.seeds or design.seeds, entrant.evaluations or design.evaluations
+    settings["eval_every_tokens"] = -(-(config.total_tokens or 0) // evaluations)
+    probes = None
+    if design.probe_samples:
+        probes = {"eval_data": entrant.validation, "eval_samples": design.probe_samples}
+    return Entry(task, method, settings, entrant.validation, choices, seeds, evaluations, probes)

@@ -29,6 +29,13 @@ class Point(NamedTuple):
 Course = list[Point]
 
 
+class Outcome(NamedTuple):
+    course: Course
+    start: Point
+    at_level: Point | None
+    end: Point
+
+
 def read_course(path: Path) -> Course:
     folder = RunFolder(path)
     steps = folder.read().metrics
@@ -48,10 +55,11 @@ def at_level(course: Course, level: float) -> Point | None:
     return next((point for point in course[1:] if point.first_try >= level), None)
 
 
-def merit(course: Course, level: float) -> tuple[bool, float]:
+def merit(outcome: Outcome) -> tuple[bool, float]:
     """The most pass@k at the level, or failing that the nearest approach to it."""
-    point = at_level(course, level)
-    return (True, point.reach) if point else (False, max(p.first_try for p in course[1:]))
+    if outcome.at_level:
+        return True, outcome.at_level.reach
+    return False, max(point.first_try for point in outcome.course[1:])
 
 
 def over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
@@ -77,25 +85,30 @@ def summary(points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> tuple[float, float]:
+def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str, float]:
     """Paired by problem, with each problem's pass@k averaged over the seeds."""
 
     def by_problem(points: Sequence[Point]) -> Floats:
         return np.mean([point.measured.tally().pass_at()[:, -1:] for point in points], axis=0)
 
     differences = by_problem(after) - by_problem(before)
-    return float(differences.mean()), float(paired_margin(differences, np.ones(1) / len(after))[0])
+    margin = paired_margin(differences, np.ones(1) / len(after))
+    return {"change": float(differences.mean()), "change_margin": float(margin[0])}
 
 
-def standing(courses: Sequence[Course], level: float, marks: Sequence[float]) -> dict[str, Any]:
-    """At the end, at the level if every seed reaches it, and at each mark of tokens."""
-    reached = [point for course in courses if (point := at_level(course, level))]
-    judged = None
-    if len(reached) == len(courses):
-        change, margin = change_in_reach([course[0] for course in courses], reached)
-        judged = summary(reached) | {"change": change, "change_margin": margin}
+def standing(
+    outcomes: Sequence[Outcome], base: Sequence[Point], marks: Sequence[float]
+) -> dict[str, Any]:
+    """At the end, at the level over the seeds that reach it, and at each mark of tokens."""
+
+    def judged(points: Sequence[Point]) -> dict[str, Any]:
+        return summary(points) | change_in_reach(base, points)
+
+    reached = [each.at_level for each in outcomes if each.at_level]
+    courses = [each.course for each in outcomes]
     along = [
         summary([next((p for p in course if p.tokens >= mark), course[-1]) for course in courses])
         for mark in marks
     ]
-    return along[-1] | {"level": level, "reached": len(reached), "at_level": judged, "along": along}
+    at_the_level = {"reached": len(reached), "at_level": judged(reached) if reached else None}
+    return judged([each.end for each in outcomes]) | at_the_level | {"along": along}

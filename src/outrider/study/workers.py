@@ -1,76 +1,102 @@
-"""Runs side by side, each in a process of its own."""
+"""Runs side by side."""
 
+import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
-import tomli_w
-
-from outrider.errors import InputError
 from outrider.runs.display import Display
-from outrider.runs.storage import write_whole
-from outrider.settings import Values
+from outrider.study.jobs import Command, Job
+
+
+class Worker:
+    """The near end of worker.py, which starts when it is first needed."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment, self.stopped = environment, False
+        self.process: subprocess.Popen[str] | None = None
+
+    def succeeds(self, command: Command, log: Path) -> bool:
+        log.touch()
+        if self.stopped:
+            return False
+        if not self.process or self.process.poll() is not None:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "outrider.study.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=self.environment,
+                text=True,
+            )
+        assert self.process.stdin
+        assert self.process.stdout
+        print(json.dumps([str(log), *command]), file=self.process.stdin, flush=True)
+        return self.process.stdout.readline() == "0\n"
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.process:
+            self.process.terminate()
 
 
 class Workers:
     """One for each GPU, or else for each core. A run resumes where it was stopped."""
 
     def __init__(self, out: Path, count: int | None, display: Display) -> None:
-        self.out, self.display, gpus = out, display, _gpus()
-        self.count, cores = count or len(gpus) or os.cpu_count() or 1, os.cpu_count() or 1
-        self.places: SimpleQueue[dict[str, str]] = SimpleQueue()
-        for number in range(self.count):
-            place = {"OMP_NUM_THREADS": str(max(1, cores // self.count)), **os.environ}
-            self.places.put(
-                place | ({"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {})
-            )
-        self.running: set[subprocess.Popen[bytes]] = set()
+        self.out, self.display = out, display
+        self.all = list(map(Worker, _environments(count)))
+        self.threads, self.idle = ThreadPoolExecutor(len(self.all)), SimpleQueue[Worker]()
+        for worker in self.all:
+            self.idle.put(worker)
 
-    def run(self, runs: Mapping[Path, Values]) -> dict[Path, str]:
+    def run(self, jobs: Sequence[Job]) -> dict[Job, str]:
         """Why each one failed that did. The others go on without it."""
-        for name, settings in runs.items():
-            file, text = self._beside(name, "toml"), tomli_w.dumps(settings)
-            if (self.out / name).exists() and file.exists() and file.read_text() != text:
-                raise InputError(
-                    f"{self.out / name} was run with other settings, those in {file.name}. "
-                    f"Remove it, or choose another --out."
-                )
-            write_whole(file, text)
-        waiting = [name for name in runs if not (self.out / name / "model").exists()]
-        threads = ThreadPoolExecutor(self.count)
-        try:
-            failures: dict[Path, str] = {}
-            for done, (name, failure) in enumerate(
-                zip(waiting, threads.map(self._train, waiting), strict=True), 1
-            ):
-                self.display.say(f"{done}/{len(waiting)}  {name}  {failure or 'done'}")
-                failures |= {name: failure} if failure else {}
-            return failures
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-            for process in list(self.running):
-                process.terminate()  # it saves its last whole step
-            threads.shutdown()
+        for job in jobs:
+            job.write_settings()
+        waiting, failures = [job for job in jobs if any(job.commands())], {}
+        results = zip(waiting, self.threads.map(self._complete, waiting), strict=True)
+        for done, (job, failure) in enumerate(results, 1):
+            name = job.path.relative_to(self.out)
+            self.display.say(f"{done}/{len(waiting)}  {name}  {failure or 'done'}")
+            failures |= {job: failure} if failure else {}
+        return failures
 
-    def _train(self, name: Path) -> str | None:
-        environment, log = self.places.get(), self._beside(name, "log")
-        command = [sys.executable, "-m", "outrider", "train", str(self._beside(name, "toml"))]
-        command += [f"--out={self.out / name}", "--resume"]
-        with log.open("ab") as file:
-            process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
-            self.running.add(process)
-            status = process.wait()
-        self.running.remove(process)
-        self.places.put(environment)
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self.all:
+            worker.stop()
+        self.threads.shutdown()
+        for process in filter(None, (worker.process for worker in self.all)):
+            process.communicate()
+
+    def _complete(self, job: Job) -> str | None:
+        log = job.beside("log")
+        with self._borrowed() as worker:
+            if all(worker.succeeds(command, log) for command in job.commands()):
+                return None
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"failed: {last_line:.300} (see {log})" if status else None
+        return f"failed: {last_line:.300} (see {log})"
 
-    def _beside(self, name: Path, suffix: str) -> Path:
-        return self.out / f"{name}.{suffix}"
+    @contextmanager
+    def _borrowed(self) -> Iterator[Worker]:
+        worker = self.idle.get()
+        try:
+            yield worker
+        finally:
+            self.idle.put(worker)
+
+
+def _environments(count: int | None) -> Iterator[dict[str, str]]:
+    gpus, cores = _gpus(), os.cpu_count() or 1
+    count = count or len(gpus) or cores
+    for number in range(count):
+        place = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
+        yield place | ({"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {})
 
 
 def _gpus() -> list[str]:
