@@ -1,7 +1,8 @@
 """From `--method a+b` to the classes of its parts."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from outrider.config import TrainConfig
 from outrider.credit import estimators
@@ -18,6 +19,16 @@ from outrider.explore.svs.part import Svs
 from outrider.learn.losses import Cispo, Gspo
 from outrider.part import Part
 from outrider.user_code import describe_object, load_object
+
+
+class Recipe(NamedTuple):
+    """A run's config records what it stands for, and not its name. The user's own settings win."""
+
+    parts: list[str]
+    settings: dict[str, Any]
+    minibatches: int
+    """Or one for each problem, in a step that has fewer."""
+
 
 PARTS: dict[str, type[Part]] = {
     "grpo": estimators.Grpo,
@@ -39,8 +50,11 @@ PARTS: dict[str, type[Part]] = {
     "second-chance": SecondChance,
     "rehearsal": Rehearsal,
 }
-RECIPES = {"outrider": ["rehearsal", "second-chance"]}
-"""A run's config records the parts, and not the recipe's name."""
+RECIPES = {
+    "outrider": Recipe(
+        ["rehearsal", "second-chance"], {"group_size": 4, "rehearsal.weight": 0.2}, minibatches=4
+    )
+}
 EXCLUSIVE_HOOKS = {
     "advantages": "give the advantages",
     "explore": "decide which rollouts to sample",
@@ -51,8 +65,8 @@ EXCLUSIVE_HOOKS = {
 
 def find_parts(method: Any) -> dict[str, type[Part]]:
     """By name, in an order that does not depend on how the method was written."""
-    items = method if isinstance(method, list | tuple) else [method]
-    parts = dict(_find(each) for item in items for each in _spelt_out(item))
+    spelt_out = (each.parts if isinstance(each, Recipe) else [each] for each in _items(method))
+    parts = dict(_find(item) for items in spelt_out for item in items)
     for hook, duty in EXCLUSIVE_HOOKS.items():
         if len(rivals := [name for name, part in parts.items() if part.does(hook)]) > 1:
             raise InputError(f"{' and '.join(rivals)} do not combine: they both {duty}.")
@@ -68,16 +82,22 @@ def find_parts(method: Any) -> dict[str, type[Part]]:
     return {name: parts[name] for name in sorted(parts, key=rank)}
 
 
+def find_recipe(method: Any) -> Recipe | None:
+    return next((item for item in _items(method) if isinstance(item, Recipe)), None)
+
+
 def table_name(name: str) -> str:
     """Where a part's settings go: `dr_grpo` for dr-grpo, and `my_method` for file.py:MyMethod."""
     last = re.split(r"[:.]", name)[-1]
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", last).lower()
 
 
-def _spelt_out(item: Any) -> list[Any]:
-    if not isinstance(item, str):
-        return [item]
-    return [each for name in item.split("+") for each in RECIPES.get(name.strip().lower(), [name])]
+def _items(method: Any) -> Iterator[Any]:
+    for item in method if isinstance(method, list | tuple) else [method]:
+        if isinstance(item, str):
+            yield from (RECIPES.get(name.strip().lower(), name) for name in item.split("+"))
+        else:
+            yield item
 
 
 def _find(item: Any) -> tuple[str, type[Part]]:

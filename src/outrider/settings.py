@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, create_model
 
-from outrider.catalogue import PARTS, find_parts, table_name
+from outrider.catalogue import PARTS, find_parts, find_recipe, table_name
 from outrider.config import SamplingConfig, TrainConfig
 from outrider.errors import InputError, did_you_mean
 from outrider.problems.tasks import task_defaults
@@ -52,7 +52,8 @@ def command_config(schema: type[C], file: Path | None, overrides: Values) -> C:
 def train_config(file: Path | None, overrides: Values) -> TrainConfig:
     """It has a table for each part of the method, which is that part."""
     values = _given(file, overrides)
-    named = find_parts(values.get("method", TrainConfig.model_fields["method"].default))
+    method = values.get("method", TrainConfig.model_fields["method"].default)
+    named, recipe = find_parts(method), find_recipe(method)
     values["method"] = "+".join(named)
     parts = {table_name(name): part for name, part in named.items()}
     for name in PARTS:
@@ -61,7 +62,10 @@ def train_config(file: Path | None, overrides: Values) -> TrainConfig:
     tables: Values = {name: (part, ...) for name, part in parts.items()}
     schema = create_model("TrainConfig", __base__=TrainConfig, **tables)
     defaults: list[Values] = [part.defaults | {name: {}} for name, part in parts.items()]
-    config = validate(schema, merge(*defaults, _task_defaults(schema, values), values))
+    defaults += [recipe.settings if recipe else {}, _task_defaults(schema, values)]
+    config = validate(schema, merge(*defaults, values))
+    if recipe and "minibatches" not in values:
+        config.minibatches = min(recipe.minibatches, config.prompts_per_step)
     for name in parts:
         getattr(config, name).prepare(config)
     return config
