@@ -67,16 +67,16 @@ class Job:
         start, end = self._judged("start", course[0]), self._judged("end", course[-1])
         return Outcome(course, start, reached and self._judged("level", reached), end)
 
-    def _folder(self, moment: str) -> Path:
+    def folder(self, moment: str) -> Path:
         return self.path / "judged" / moment
 
     def _lacks(self, moment: str) -> bool:
-        return moment in self.moments and not (self._folder(moment) / EVALS).exists()
+        return moment in self.moments and not (self.folder(moment) / EVALS).exists()
 
     def _judged(self, moment: str, point: Point) -> Point:
         if moment not in self.moments:
             return point
-        (measured,) = RunFolder(self._folder(moment)).history().at(None)
+        (measured,) = RunFolder(self.folder(moment)).history().at(None)
         return point._replace(measured=measured)
 
     def _train(self, changes: Values) -> Command:
@@ -85,7 +85,7 @@ class Job:
 
     def _evaluate(self, moment: str, model: str) -> Command:
         """As the run itself would, without probes."""
-        run = plain_values(train_config(None, self.settings | {"out": self._folder(moment)}))
+        run = plain_values(train_config(None, self.settings | {"out": self.folder(moment)}))
         settings = {key: value for key, value in run.items() if key in SamplingConfig.model_fields}
         for name in Protocol.model_fields:
             settings[name] = run.get(f"eval_{name}", run.get(name))

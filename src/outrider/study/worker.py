@@ -3,6 +3,7 @@
 Every command gets a process of its own. On a CPU that is a fork, which saves importing torch anew.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -22,6 +23,7 @@ def serve() -> None:
     if forks:
         importlib.import_module("outrider.trainer")
         gc.freeze()  # a collection would copy every page of the fork
+        atexit.register(gc.unfreeze)
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     for line in sys.stdin:
         process = context.Process(target=_run, args=json.loads(line))

@@ -1,0 +1,88 @@
+"""Methods on SmolLM2-135M and real word problems, untuned, with the demo's settings.
+
+It trains on MAWPS, and tests on held-out MAWPS and on SVAMP. Run again, it continues.
+"""
+
+import argparse
+import json
+import random
+from contextlib import closing
+from pathlib import Path
+
+from outrider.runs.display import Display
+from outrider.runs.folder import RunFolder
+from outrider.runs.storage import read_toml, write_rows
+from outrider.study.jobs import Job
+from outrider.study.results import Point, change_in_reach, summary
+from outrider.study.workers import Workers
+
+DEMO = Path(__file__).parents[1] / "examples" / "demo.toml"
+PROBLEMS, SAMPLES = 200, 32
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mawps", type=Path, help="the folder that split_mawps.py wrote")
+    parser.add_argument("svamp", type=Path, help="SVAMP.json")
+    parser.add_argument("--methods", nargs="+", default=["grpo", "outrider"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=40_000)
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+
+    rows = random.Random(0).sample(json.loads(arguments.svamp.read_text()), PROBLEMS)
+    svamp = (
+        {"question": f"{row['Body']} {row['Question']}", "answer": row["Answer"]} for row in rows
+    )
+    write_rows(arguments.out / "svamp.jsonl", svamp)
+    settings = read_toml(DEMO) | {
+        "data": str(arguments.mawps / "train.jsonl"),
+        "eval_data": [str(arguments.mawps / "test.jsonl"), str(arguments.out / "svamp.jsonl")],
+        "eval_limit": PROBLEMS,
+        "eval_samples": SAMPLES,
+        "max_new_tokens": 28,
+        "steps": 10**6,
+        "total_tokens": arguments.tokens,
+        "keep_checkpoints": 1,
+    }
+    del settings["out"]
+
+    def job(method: str, seed: int) -> Job:
+        moments = ("start", "end") if (method, seed) == (arguments.methods[0], 0) else ("end",)
+        own = settings | {"method": method, "seed": seed}
+        return Job(arguments.out / method / f"seed-{seed}", own, {"eval_data": []}, moments)
+
+    jobs = {m: [job(m, seed) for seed in range(arguments.seeds)] for m in arguments.methods}
+    with closing(Workers(arguments.out, arguments.workers, Display(quiet=False))) as workers:
+        if failures := workers.run(
+            [job for each in zip(*jobs.values(), strict=True) for job in each]
+        ):
+            raise SystemExit(next(iter(failures.values())))
+    for number, name in enumerate(["MAWPS", "SVAMP"]):
+        base = [measured(jobs[arguments.methods[0]][0], "start", number)]
+        ends = {m: [measured(job, "end", number) for job in each] for m, each in jobs.items()}
+        for method, points in ({"base": base} | ends).items():
+            print(name, method, *columns(points, base, ends[arguments.methods[0]]), sep=" | ")
+
+
+def measured(job: Job, moment: str, number: int) -> Point:
+    steps = RunFolder(job.path).read().metrics if moment == "end" else []
+    tokens, seconds = (sum(step[key] for step in steps) for key in ("generated_tokens", "seconds"))
+    return Point(RunFolder(job.folder(moment)).history().at(None)[number], tokens, seconds)
+
+
+def columns(points: list[Point], *others: list[Point]) -> list[str]:
+    """pass@1 and pass@k with their ranges, pass@k against each of the others, and the cost."""
+    mean = summary(points)
+    shares = {1: [p.first_try for p in points], SAMPLES: [p.reach for p in points]}
+    changes = [change_in_reach(other, points) for other in others]
+    return [
+        *(f"{mean['pass_at'][k]:.1%} ({min(v):.1%}-{max(v):.1%})" for k, v in shares.items()),
+        *(f"{100 * each['change']:+.1f} ± {100 * each['change_margin']:.1f}" for each in changes),
+        f"{mean['tokens']:,} tokens, {mean['seconds']:.0f} s",
+    ]
+
+
+if __name__ == "__main__":
+    main()
