@@ -190,6 +190,18 @@ def test_training_stops_when_validation_levels_off(train):
     assert len(outrider.train(out=run.path, resume=True, reward=reward).metrics) == 5
 
 
+def test_a_run_stops_at_a_pass_at_1_and_goes_on_without_it(train):
+    settings = {"steps": 8, "lr": 1e-2, "eval_every": 1, "eval_data": [{"question": "9"}]}
+    whole = train("whole", **settings)
+    scores = [evaluation.pass_at[1] for evaluation in whole.evaluations]
+    goal = max(scores[1:5])
+    stopped = train("parts", stop_at=goal, **settings)
+    assert len(stopped.metrics) == scores.index(goal, 1)
+    assert train("parts", resume=True, **settings).metrics == stopped.metrics
+    train("parts", resume=True, stop_at=None, **settings)
+    assert_same_run(whole.path, stopped.path)
+
+
 def test_warm_up_then_cosine(train):
     run = train(steps=5, lr=1e-3, optimizer={"warmup_steps": 2, "schedule": "cosine"})
     assert [1000 * step["lr"] for step in run.metrics] == pytest.approx([0.5, 1, 1, 0.75, 0.25])

@@ -2,6 +2,7 @@ import json
 import shutil
 from collections import UserList
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,8 +11,11 @@ from safetensors.torch import load_file
 import outrider
 from outrider import InputError
 from outrider.cli import COMMANDS
+from outrider.measure.evaluation import Evaluation
+from outrider.measure.tally import Tally
 from outrider.runs.storage import read_rows, read_toml
 from outrider.study.plan import read_plan
+from outrider.study.results import Outcome, Point, standing
 from outrider.study.workers import Worker
 
 METHODS = """
@@ -167,3 +171,24 @@ def test_a_faulty_study_is_refused_before_any_run(study, text, changes, message)
 def test_the_shipped_study_is_valid():
     _, entries = read_plan(Path(__file__).parents[2] / "studies" / "collapse.toml")
     assert sum(len(entry.choices) + entry.seeds for entry in entries) == 208
+
+
+def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
+    def point(*correct):
+        tally = Tally(keys=list("abcd"), samples=[2] * 4, correct=list(correct), majority=[0] * 4)
+        labels = {"step": 1, "dataset": "", "protocol": {}, "samples_file": ""}
+        evaluation = Evaluation.of(tally, votes=False, **labels)
+        return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), 10, 1.0)
+
+    def outcome(at_level):
+        return Outcome([base], base, at_level, at_level or base)
+
+    base = point(1, 1, 1, 0)
+    ours = [outcome(point(2, 2, 1, 1)), outcome(point(2, 2, 2, 0)), outcome(None)]
+    rivals = {"narrow": [outcome(point(2, 2, 0, 0))], "slow": [outcome(None)]}
+    row = standing(ours, [base], rivals, [0])
+    assert (row["seeds"], row["reached"], row["at_level"]["seeds"]) == (3, 2, 2)
+    assert row["at_level"]["change"] == pytest.approx(0.5 / 4)
+    assert {name: each["change"] for name, each in row["at_level"]["against"].items()} == {
+        "narrow": pytest.approx(1.5 / 4)
+    }

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from outrider import InputError
 from outrider.learn.optimizer import Optimizer
 from outrider.runs.storage import read_rows, read_toml
+from outrider.settings import train_config
 
 PROBLEMS = [{"question": letter, "answer": 7} for letter in "qz"]
 SETTINGS = {"data": PROBLEMS, "reward": "math", "instruction": "", "prompts_per_step": 2}
@@ -73,3 +74,17 @@ def test_the_recipe_retries_all_wrong_groups_alone_and_records_its_parts(train, 
     run = train(method="outrider", steps=1, **SETTINGS)
     assert {prompt: len(group) for prompt, group in script.trained().items()} == {"q": 4, "z": 8}
     assert read_toml(run.path / "config.toml")["method"] == "rehearsal+second-chance"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (4, 4, 0.2)),
+        ({"prompts_per_step": "2"}, (4, 2, 0.2)),
+        ({"group_size": 6, "minibatches": 1, "rehearsal.weight": 0.5}, (6, 1, 0.5)),
+        ({"method": "rehearsal+second-chance"}, (8, 1, 0.1)),
+    ],
+)
+def test_the_recipes_settings_yield_to_the_users(given, expected):
+    config = train_config(None, {"model": "-", "data": "-", "out": "-", "method": "outrider"} | given)
+    assert (config.group_size, config.minibatches, config.rehearsal.weight) == expected

@@ -74,7 +74,8 @@ class _Contest:
             entry = self.entries[method]
             marks = np.linspace(0, entry.settings["total_tokens"], entry.evaluations + 1).tolist()
             labels = {"method": method, "chosen": chosen[method], "level": level}
-            yield labels | standing(each, base, marks)
+            rivals = {name: theirs for name, theirs in outcomes.items() if name != method}
+            yield labels | standing(each, base, rivals, marks)
         for method, why in self.failures.items():
             yield {"method": method, "seeds": 0, "pass_at": {}, "failure": why}
 

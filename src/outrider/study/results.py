@@ -1,6 +1,6 @@
 """What a study's runs show. A method is judged at its first evaluation that reaches the level."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,7 +89,8 @@ def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str
     """Paired by problem, with each problem's pass@k averaged over the seeds."""
 
     def by_problem(points: Sequence[Point]) -> Floats:
-        return np.mean([point.measured.tally().pass_at()[:, -1:] for point in points], axis=0)
+        k = [points[0].measured.evaluation.samples]
+        return np.mean([point.measured.tally().pass_at(k) for point in points], axis=0)
 
     differences = by_problem(after) - by_problem(before)
     margin = paired_margin(differences, np.ones(1) / len(after))
@@ -97,18 +98,29 @@ def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str
 
 
 def standing(
-    outcomes: Sequence[Outcome], base: Sequence[Point], marks: Sequence[float]
+    outcomes: Sequence[Outcome],
+    base: Sequence[Point],
+    rivals: Mapping[str, Sequence[Outcome]],
+    marks: Sequence[float],
 ) -> dict[str, Any]:
     """At the end, at the level over the seeds that reach it, and at each mark of tokens."""
 
     def judged(points: Sequence[Point]) -> dict[str, Any]:
         return summary(points) | change_in_reach(base, points)
 
-    reached = [each.at_level for each in outcomes if each.at_level]
+    reached, at_the_level = _reached(outcomes), None
+    if reached:
+        theirs = {name: points for name, each in rivals.items() if (points := _reached(each))}
+        against = {name: change_in_reach(points, reached) for name, points in theirs.items()}
+        at_the_level = judged(reached) | {"against": against}
     courses = [each.course for each in outcomes]
     along = [
         summary([next((p for p in course if p.tokens >= mark), course[-1]) for course in courses])
         for mark in marks
     ]
-    at_the_level = {"reached": len(reached), "at_level": judged(reached) if reached else None}
-    return judged([each.end for each in outcomes]) | at_the_level | {"along": along}
+    at_the_end = judged([each.end for each in outcomes])
+    return at_the_end | {"reached": len(reached), "at_level": at_the_level, "along": along}
+
+
+def _reached(outcomes: Sequence[Outcome]) -> list[Point]:
+    return [each.at_level for each in outcomes if each.at_level]
