@@ -170,7 +170,8 @@ def test_a_faulty_study_is_refused_before_any_run(study, text, changes, message)
 
 def test_the_shipped_study_is_valid():
     _, entries = read_plan(Path(__file__).parents[2] / "studies" / "collapse.toml")
-    assert sum(len(entry.choices) + entry.seeds for entry in entries) == 208
+    assert {entry.task for entry in entries if entry.method == "outrider"} == {"sums", "countdown"}
+    assert {entry.seeds for entry in entries} == {3, 5}
 
 
 def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():

@@ -86,5 +86,7 @@ def test_the_recipe_retries_all_wrong_groups_alone_and_records_its_parts(train, 
     ],
 )
 def test_the_recipes_settings_yield_to_the_users(given, expected):
-    config = train_config(None, {"model": "-", "data": "-", "out": "-", "method": "outrider"} | given)
+    config = train_config(
+        None, {"model": "-", "data": "-", "out": "-", "method": "outrider"} | given
+    )
     assert (config.group_size, config.minibatches, config.rehearsal.weight) == expected

@@ -58,7 +58,8 @@ class Workers:
         """Why each one failed that did. The others go on without it."""
         for job in jobs:
             job.write_settings()
-        waiting, failures = [job for job in jobs if any(job.commands())], {}
+        waiting = [job for job in jobs if any(job.commands())]
+        failures: dict[Job, str] = {}
         results = zip(waiting, self.threads.map(self._complete, waiting), strict=True)
         for done, (job, failure) in enumerate(results, 1):
             name = job.path.relative_to(self.out)
