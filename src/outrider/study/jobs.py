@@ -51,13 +51,12 @@ class Job:
         model = RunFolder(self.path).model
         if not model.exists():
             yield self._train({"stop_at": self.level} if self.moments else {})
-        stopped = self.level is not None and at_level(read_course(self.path), self.level)
         if self._lacks("start"):
             yield self._evaluate("start", self.settings["model"])
-        if self._lacks("level") and stopped:
+        if self._lacks("level") and self._reached_level():
             yield self._evaluate("level", str(model))
         if self._lacks("end"):
-            if stopped:
+            if self._reached_level():
                 yield self._train({"stop_at": None})
             yield self._evaluate("end", str(model))
 
@@ -72,6 +71,9 @@ class Job:
 
     def _lacks(self, moment: str) -> bool:
         return moment in self.moments and not (self.folder(moment) / EVALS).exists()
+
+    def _reached_level(self) -> bool:
+        return self.level is not None and at_level(read_course(self.path), self.level) is not None
 
     def _judged(self, moment: str, point: Point) -> Point:
         if moment not in self.moments:

@@ -109,15 +109,14 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
             except InputError as error:
                 raise InputError(f"{path}, {method} on {task}: {error}") from error
     for task in design.tasks:
-        if not any((e.task, e.method) == (task, design.baseline) for e in entries):
+        ours = {entry.method: entry for entry in entries if entry.task == task}
+        if not (baseline := ours.get(design.baseline)):
             raise InputError(f"{path}: the baseline {design.baseline} does not run on {task}.")
-        ours = [entry for entry in entries if entry.task == task]
-        searches = any(len(entry.choices) > 1 or entry.probes for entry in ours)
-        if searches and not any(e.validation for e in ours if e.method == design.baseline):
+        if not baseline.validation and any(len(e.choices) > 1 for e in ours.values()):
             raise InputError(
                 f"{path}: the baseline needs `validation` on {task}, to fix the level."
             )
-        if len({e.settings["total_tokens"] for e in ours}) > 1:
+        if len({e.settings["total_tokens"] for e in ours.values()}) > 1:
             raise InputError(f"{path}: every method on {task} must have the same total_tokens.")
     return design, entries
 
