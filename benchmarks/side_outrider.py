@@ -1,4 +1,4 @@
-"""Outrider with its defaults, through its public interface."""
+"""Outrider's GRPO with its defaults, through its public interface."""
 
 import tempfile
 import time
@@ -21,6 +21,7 @@ def measure(model: str, workload: Workload, rows: list[dict], **settings) -> lis
             model=model,
             data=rows[: workload.prompts],
             reward=reward,
+            method="grpo",
             out=Path(out, "run"),
             steps=len(rows) // workload.prompts,
             prompts_per_step=workload.prompts,

@@ -70,7 +70,7 @@ def test_eval_stores_its_samples_and_their_pass_at_k(flags):
         ("--steps", "expected one argument"),
         ("--method dards", "Did you mean dars?"),
         ("--method grpo+dr-grpo", "do not combine"),
-        ("--dars.cap 32", "settings for dars, but --method is grpo"),
+        ("--dars.cap 32", "settings for dars, but --method is graded-maxrl"),
         ("--method dars --dars.cap 4", "--dars.cap 4 is below --group-size 8"),
         ("--max-new-tokens 512", "leaves no room for a prompt"),
         ("--cache-tokens 9", "cannot hold one rollout"),

@@ -18,7 +18,8 @@ from outrider.catalogue import PARTS
 from outrider.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ESTIMATORS = ["grpo", "dr-grpo", "rloo", "reinforce", "w-reinforce", "maxrl", "pass-at-k"]
+ESTIMATORS = ["grpo", "dr-grpo", "rloo", "reinforce", "w-reinforce"]
+ESTIMATORS += ["maxrl", "graded-maxrl", "pass-at-k"]
 REFUSED = [*combinations(ESTIMATORS, 2), ("dapo", "dars"), ("dapo", "bbg"), ("gspo", "cispo")]
 REFUSED += [("dapo", "psra"), ("dars", "psra"), ("svs", "psra")]
 REFUSED += [(explorer, "second-chance") for explorer in ("dapo", "dars", "psra")]

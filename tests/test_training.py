@@ -102,9 +102,19 @@ def test_sampled_tokens_reach_the_loss_unchanged_with_their_end_token(train, bat
     assert any(ids[-1] == tiny.EOS for ids in trained)  # which is the pad token too
 
 
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [([1, 0, 0, 0], [3, -1, -1, -1]), ([0.1, 0.1, 0.3, 0.7], [-1, -1, 0, 2])],
+)
+def test_the_default_is_maxrl_and_heeds_partial_credit(train, batches, rewards, expected):
+    train(reward=lambda completions: rewards * 3, steps=1)
+    advantages = [[e.advantage for e in group] for group in batches[0].groups]
+    np.testing.assert_allclose(advantages, [expected] * 3, atol=1e-4)
+
+
 def test_rewards_that_are_not_numbers_are_counted_and_left_out(train, batches, llama, capsys):
     results = [None, math.nan, math.inf, -math.inf, 1.0, 0.0]
-    run = train(reward=lambda completions: results * 3, group_size=6, steps=1)
+    run = train(reward=lambda completions: results * 3, method="grpo", group_size=6, steps=1)
     assert (run.metrics[0]["unscored_rollouts"], run.metrics[0]["reward"]) == (12, 0.5)
     advantages = [[e.advantage for e in group] for group in batches[0].groups]
     np.testing.assert_allclose(advantages, [[0.5**0.5, -(0.5**0.5)]] * 3, rtol=1e-5)

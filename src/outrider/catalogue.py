@@ -25,9 +25,9 @@ class Recipe(NamedTuple):
     """A run's config records what it stands for, and not its name. The user's own settings win."""
 
     parts: list[str]
+    estimator: str
+    """Unless the user adds a part that brings its own."""
     settings: dict[str, Any]
-    minibatches: int
-    """Or one for each problem, in a step that has fewer."""
 
 
 PARTS: dict[str, type[Part]] = {
@@ -37,6 +37,7 @@ PARTS: dict[str, type[Part]] = {
     "reinforce": estimators.Reinforce,
     "w-reinforce": estimators.WReinforce,
     "maxrl": estimators.MaxRl,
+    "graded-maxrl": estimators.GradedMaxRl,
     "pass-at-k": estimators.PassAtK,
     "dapo": Dapo,
     "dars": Dars,
@@ -52,7 +53,9 @@ PARTS: dict[str, type[Part]] = {
 }
 RECIPES = {
     "outrider": Recipe(
-        ["rehearsal", "second-chance"], {"group_size": 4, "rehearsal.weight": 0.2}, minibatches=4
+        ["rehearsal", "second-chance"],
+        "graded-maxrl",
+        {"group_size": 4, "minibatches": 4, "rehearsal.weight": 0.4},
     )
 }
 EXCLUSIVE_HOOKS = {
@@ -67,6 +70,9 @@ def find_parts(method: Any) -> dict[str, type[Part]]:
     """By name, in an order that does not depend on how the method was written."""
     spelt_out = (each.parts if isinstance(each, Recipe) else [each] for each in _items(method))
     parts = dict(_find(item) for items in spelt_out for item in items)
+    estimated = any(part.does("advantages") or part.does("estimator") for part in parts.values())
+    if (recipe := find_recipe(method)) and not estimated:
+        parts[recipe.estimator] = PARTS[recipe.estimator]
     for hook, duty in EXCLUSIVE_HOOKS.items():
         if len(rivals := [name for name, part in parts.items() if part.does(hook)]) > 1:
             raise InputError(f"{' and '.join(rivals)} do not combine: they both {duty}.")

@@ -414,7 +414,7 @@ class TrainConfig(SamplingConfig):
     plan: PlanConfig = Field(default=PlanConfig(), exclude=True)
     reference: Annotated[str | None, BeforeValidator(_as_text)] = None
     """The model that KL and the boundary are measured against; by default the starting one."""
-    method: str = "grpo"
+    method: str = "graded-maxrl"
     """Names of methods, or FILE.py:NAME, joined with +."""
     steps: PositiveInt = 500
     """Training steps."""

@@ -62,10 +62,11 @@ def train_config(file: Path | None, overrides: Values) -> TrainConfig:
     tables: Values = {name: (part, ...) for name, part in parts.items()}
     schema = create_model("TrainConfig", __base__=TrainConfig, **tables)
     defaults: list[Values] = [part.defaults | {name: {}} for name, part in parts.items()]
-    defaults += [recipe.settings if recipe else {}, _task_defaults(schema, values)]
-    config = validate(schema, merge(*defaults, values))
-    if recipe and "minibatches" not in values:
-        config.minibatches = min(recipe.minibatches, config.prompts_per_step)
+    preferred = merge(*defaults, recipe.settings if recipe else {}, _task_defaults(schema, values))
+    minibatches = preferred.pop("minibatches", 1)
+    config = validate(schema, merge(preferred, values))
+    if "minibatches" not in values:  # only the user's own count is refused for being too high
+        config.minibatches = min(minibatches, config.prompts_per_step)
     for name in parts:
         getattr(config, name).prepare(config)
     return config

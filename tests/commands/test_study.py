@@ -92,7 +92,7 @@ def test_a_study_searches_on_validation_judges_on_test_and_resumes(study, tmp_pa
     ]
     assert grpo["pass_at"][1] == pytest.approx(sum(row["avg"] for row in finals) / 2)
     assert not any("test.jsonl" in file.read_text() for file in out.glob("*/*/search/*.toml"))
-    assert "0/1 reach it" in (out / "report.html").read_text()
+    assert ">0/1<" in (out / "report.html").read_text()
     with pytest.raises(InputError, match="was run with other settings"):
         outrider.run_study(study(group_size=4), out=out)
 
@@ -158,6 +158,11 @@ def test_its_runs_are_processes_and_one_that_fails_says_why(study, tmp_path):
         (METHODS, {"total_tokens": None}, "needs total_tokens"),
         (METHODS, {"validation": None}, "needs `validation`"),
         ('methods = ["grpo"]', {"validation": None, "probe_samples": 4}, "needs `validation`"),
+        (
+            '[methods]\ngrpo = {}\nrloo = { validation = "v.jsonl", search.lr = [1, 2] }',
+            {"validation": None},
+            "the baseline needs `validation`",
+        ),
         (METHODS + "total_tokens = 9", {}, "the same total_tokens"),
         (METHODS + "grop_size = 4", {}, "idle on runs: Unknown setting grop_size"),
         ('methods = ["../up"]', {}, "cannot name"),
@@ -168,8 +173,10 @@ def test_a_faulty_study_is_refused_before_any_run(study, text, changes, message)
         read_plan(study(text, **changes))
 
 
-def test_the_shipped_study_is_valid():
-    _, entries = read_plan(Path(__file__).parents[2] / "studies" / "collapse.toml")
+def test_the_shipped_studies_are_valid():
+    studies = Path(__file__).parents[2] / "studies"
+    assert {"grpo", "outrider"} <= {entry.method for entry in read_plan(studies / "quick.toml")[1]}
+    _, entries = read_plan(studies / "collapse.toml")
     assert {entry.task for entry in entries if entry.method == "outrider"} == {"sums", "countdown"}
     assert {entry.seeds for entry in entries} == {3, 5}
 

@@ -5,7 +5,16 @@ import pytest
 from tiny import group_of, make_method
 
 from outrider.catalogue import PARTS
-from outrider.credit.estimators import DrGrpo, Grpo, MaxRl, PassAtK, Reinforce, Rloo, WReinforce
+from outrider.credit.estimators import (
+    DrGrpo,
+    GradedMaxRl,
+    Grpo,
+    MaxRl,
+    PassAtK,
+    Reinforce,
+    Rloo,
+    WReinforce,
+)
 
 ESTIMATORS = [part for part in PARTS.values() if part.does("advantages")]
 
@@ -41,6 +50,14 @@ def test_verdict_estimators_ignore_the_size_of_rewards(estimator):
     assert estimator().advantages(graded).tolist() == estimator().advantages(binary).tolist()
 
 
+@pytest.mark.parametrize("correct", range(1, 8))
+@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (-1, 1), (0.1, 0.3), (40, 90)])
+def test_graded_maxrl_is_maxrl_for_any_two_rewards(correct, wrong, right):
+    group = group_of([right] * correct + [wrong] * (8 - correct))
+    expected = [8 / correct - 1] * correct + [-1] * (8 - correct)
+    np.testing.assert_allclose(GradedMaxRl().advantages(group), expected, rtol=1e-4)
+
+
 def test_reinforce_subtracts_the_moving_average_of_earlier_steps():
     estimator, group = Reinforce(decay=0.5), group_of([1, 0, 0, 0])
     for baseline in 0, -0.25, -0.375:
@@ -48,7 +65,7 @@ def test_reinforce_subtracts_the_moving_average_of_earlier_steps():
         estimator.finish_step([group])
 
 
-@pytest.mark.parametrize("estimator", [Grpo, DrGrpo, Rloo, MaxRl, PassAtK])
+@pytest.mark.parametrize("estimator", [Grpo, DrGrpo, Rloo, MaxRl, GradedMaxRl, PassAtK])
 @pytest.mark.parametrize("rewards", [[1], [0.1] * 3, [0.35] * 7, [0] * 8])
 def test_equal_rewards_give_exactly_zero(estimator, rewards):
     assert estimator().advantages(group_of(rewards)).tolist() == [0] * len(rewards)

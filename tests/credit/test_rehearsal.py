@@ -3,9 +3,11 @@ import pytest
 import torch
 from same_run import assert_same_run
 from scripted import Script, right, text_of
+from tiny import make_method
 from transformers import AutoModelForCausalLM
 
 from outrider import InputError
+from outrider.credit.estimators import GradedMaxRl, Rloo, WReinforce
 from outrider.learn.optimizer import Optimizer
 from outrider.runs.storage import read_rows, read_toml
 from outrider.settings import train_config
@@ -73,14 +75,23 @@ def test_the_recipe_retries_all_wrong_groups_alone_and_records_its_parts(train, 
     script = Script(monkeypatch, {"q": right(1, of=4), "z": right(0)})
     run = train(method="outrider", steps=1, **SETTINGS)
     assert {prompt: len(group) for prompt, group in script.trained().items()} == {"q": 4, "z": 8}
-    assert read_toml(run.path / "config.toml")["method"] == "rehearsal+second-chance"
+    method = read_toml(run.path / "config.toml")["method"]
+    assert method == "rehearsal+graded-maxrl+second-chance"
+
+
+@pytest.mark.parametrize(
+    ("added", "estimator"),
+    [("", GradedMaxRl), ("+edas", GradedMaxRl), ("+rloo", Rloo), ("+bbg", WReinforce)],
+)
+def test_the_recipes_estimator_yields_to_one_that_is_added(added, estimator):
+    assert type(make_method(f"outrider{added}").estimator) is estimator
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (4, 4, 0.2)),
-        ({"prompts_per_step": "2"}, (4, 2, 0.2)),
+        ({}, (4, 4, 0.4)),
+        ({"prompts_per_step": "2"}, (4, 2, 0.4)),
         ({"group_size": 6, "minibatches": 1, "rehearsal.weight": 0.5}, (6, 1, 0.5)),
         ({"method": "rehearsal+second-chance"}, (8, 1, 0.1)),
     ],

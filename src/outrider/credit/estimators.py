@@ -19,6 +19,10 @@ def centred(rewards: Floats) -> Floats:
     return rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(rewards))
 
 
+def relative(rewards: Floats) -> Floats:
+    return centred(rewards) / (rewards.mean() - rewards.min() + EPSILON)
+
+
 class Grpo(Part):
     """A = (r − m) / std."""
 
@@ -81,7 +85,14 @@ class MaxRl(Part):
     """A = (r − m) / m, by verdict."""
 
     def advantages(self, group: Group) -> Floats:
-        return centred(group.correct.astype(float)) / (group.correct.mean() + EPSILON)
+        return relative(group.correct.astype(float))
+
+
+class GradedMaxRl(Part):
+    """A = (r − m) / (m − the lowest r), which is MaxRL's for rewards of 1 and 0."""
+
+    def advantages(self, group: Group) -> Floats:
+        return relative(group.rewards)
 
 
 class PassAtK(Part):

@@ -49,13 +49,13 @@ def _at_level(methods: list[Row], k: int) -> Exhibit:
     rows = [
         [
             row["method"],
-            f"{row['reached']}/{row['seeds']} reach it",
+            f"{row['reached']}/{row['seeds']}",
             *(_cells(row["at_level"], k) if row["at_level"] else [""] * len(_headings(k))),
         ]
         for row in methods
     ]
     title = "At the first evaluation that reaches the level"
-    return Exhibit(title, ["", "seeds", *_headings(k)], rows)
+    return Exhibit(title, ["", "seeds there", *_headings(k)], rows)
 
 
 def _at_the_end(methods: list[Row], k: int) -> Exhibit:

@@ -110,9 +110,10 @@ class Display:
             self.say(f"{dataset}: {finding.name}. {finding.meaning}")
 
     def table(self, headings: list[str], rows: list[list[str]]) -> None:
-        table = Table(headings[0], box=box.SIMPLE_HEAD)
+        table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+        table.add_column(headings[0], no_wrap=True)
         for heading in headings[1:]:
-            table.add_column(heading, justify="right")
+            table.add_column(heading, justify="right", overflow="fold")  # no digit is cut off
         for row in rows:
             table.add_row(*map(printable, row))
         self.console.print(table)

@@ -1,6 +1,7 @@
 "use strict";
 // Text from users and models enters the page through textContent alone.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b5ea7", "#8c6d31"];
+const DASHES = ["solid", "dot", "dashdot"];
 const GREY = "#6b7484";
 
 function dataOf(node) {
@@ -13,11 +14,11 @@ function element(tag, className, ...children) {
   return node;
 }
 
-function plotted(trace, color) {
+function plotted(trace, color, dash) {
   const { name, x, y } = trace;
   if (trace.bars) return [{ name, x, y, type: "bar", marker: { color } }];
   if (trace.sizes) return [{ name, x, y, mode: "markers", cliponaxis: false, marker: { color, size: trace.sizes, opacity: 0.6 } }];
-  const line = { name, x, y, mode: x.length > 12 ? "lines" : "lines+markers", line: { color, dash: trace.before ? "dash" : "solid" } };
+  const line = { name, x, y, mode: x.length > 12 ? "lines" : "lines+markers", line: { color, dash } };
   if (trace.labels) {
     const every = Math.ceil(x.length / 4);
     const text = trace.labels.map((label, i) => (i % every === 0 || i === x.length - 1 ? String(label) : ""));
@@ -31,7 +32,9 @@ function plotted(trace, color) {
 function draw(node) {
   const chart = dataOf(node);
   let coloured = 0;
-  const traces = chart.traces.flatMap((trace) => plotted(trace, trace.before ? GREY : COLOURS[coloured++ % COLOURS.length]));
+  const style = (n) => [COLOURS[n % COLOURS.length], DASHES[Math.floor(n / COLOURS.length) % DASHES.length]];
+  const traces = chart.traces.flatMap((trace) => plotted(trace, ...(trace.before ? [GREY, "dash"] : style(coloured++))));
+  if (coloured > COLOURS.length) node.classList.add("tall");
   const xs = chart.traces.flatMap((trace) => trace.x);
   const axis = (text) => ({ title: { text, standoff: 8 }, automargin: true, exponentformat: "e", gridcolor: "#eceff3", zerolinecolor: "#c9ced8" });
   const [xaxis, yaxis] = [axis(chart.x), axis(chart.y)];
