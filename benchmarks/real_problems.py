@@ -11,6 +11,7 @@ from pathlib import Path
 
 from outrider.runs.display import Display
 from outrider.runs.folder import RunFolder
+from outrider.runs.interrupts import Interrupts
 from outrider.runs.storage import read_toml, write_rows
 from outrider.study.jobs import Job
 from outrider.study.results import Point, change_in_reach, summary
@@ -18,15 +19,23 @@ from outrider.study.workers import Workers
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.toml"
 PROBLEMS, SAMPLES = 200, 32
+TOKENS = 40_000
+ENTRANTS = {
+    "grpo": {"method": "grpo"},
+    "maxrl": {"method": "maxrl"},
+    "outrider": {"method": "outrider"},
+    # The recipe is to reach GRPO's pass@1 in half the tokens.
+    "outrider-half": {"method": "outrider", "total_tokens": TOKENS // 2},
+    # A control, with as many updates a step as the recipe.
+    "maxrl-4": {"method": "maxrl", "minibatches": 4},
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mawps", type=Path, help="the folder that split_mawps.py wrote")
     parser.add_argument("svamp", type=Path, help="SVAMP.json")
-    parser.add_argument("--methods", nargs="+", default=["grpo", "outrider"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=40_000)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
@@ -43,27 +52,29 @@ def main() -> None:
         "eval_samples": SAMPLES,
         "max_new_tokens": 28,
         "steps": 10**6,
-        "total_tokens": arguments.tokens,
+        "total_tokens": TOKENS,
         "keep_checkpoints": 1,
     }
     del settings["out"]
 
-    def job(method: str, seed: int) -> Job:
-        moments = ("start", "end") if (method, seed) == (arguments.methods[0], 0) else ("end",)
-        own = settings | {"method": method, "seed": seed}
-        return Job(arguments.out / method / f"seed-{seed}", own, {"eval_data": []}, moments)
+    def job(name: str, seed: int) -> Job:
+        moments = ("start", "end") if (name, seed) == ("grpo", 0) else ("end",)
+        own = settings | ENTRANTS[name] | {"seed": seed}
+        return Job(arguments.out / name / f"seed-{seed}", own, {"eval_data": []}, moments)
 
-    jobs = {m: [job(m, seed) for seed in range(arguments.seeds)] for m in arguments.methods}
-    with closing(Workers(arguments.out, arguments.workers, Display(quiet=False))) as workers:
-        if failures := workers.run(
-            [job for each in zip(*jobs.values(), strict=True) for job in each]
-        ):
+    jobs = {name: [job(name, seed) for seed in range(arguments.seeds)] for name in ENTRANTS}
+    by_seed = [job for each in zip(*jobs.values(), strict=True) for job in each]
+    display = Display(quiet=False)
+    with Interrupts(), closing(Workers(arguments.out, arguments.workers, display)) as workers:
+        if failures := workers.run(by_seed):
             raise SystemExit(next(iter(failures.values())))
+    against = (f"against {name}" for name in ["base", *jobs])
+    print("set", "method", "pass@1", f"pass@{SAMPLES}", *against, "cost", sep=" | ")
     for number, name in enumerate(["MAWPS", "SVAMP"]):
-        base = [measured(jobs[arguments.methods[0]][0], "start", number)]
+        base = [measured(jobs["grpo"][0], "start", number)]
         ends = {m: [measured(job, "end", number) for job in each] for m, each in jobs.items()}
         for method, points in ({"base": base} | ends).items():
-            print(name, method, *columns(points, base, ends[arguments.methods[0]]), sep=" | ")
+            print(name, method, *columns(points, base, *ends.values()), sep=" | ")
 
 
 def measured(job: Job, moment: str, number: int) -> Point:
