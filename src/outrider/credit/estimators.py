@@ -20,7 +20,7 @@ def centred(rewards: Floats) -> Floats:
 
 
 def relative(rewards: Floats) -> Floats:
-    return centred(rewards) / (rewards.mean() - rewards.min() + EPSILON)
+    return centred(rewards) / ((rewards - rewards.min()).mean() + EPSILON)
 
 
 class Grpo(Part):
