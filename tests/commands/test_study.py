@@ -177,6 +177,7 @@ def test_the_shipped_studies_are_valid():
     studies = Path(__file__).parents[2] / "studies"
     assert {"grpo", "outrider"} <= {entry.method for entry in read_plan(studies / "quick.toml")[1]}
     _, entries = read_plan(studies / "collapse.toml")
+    assert sum(len(entry.choices) + entry.seeds for entry in entries) == 239
     assert {entry.task for entry in entries if entry.method == "outrider"} == {"sums", "countdown"}
     assert {entry.seeds for entry in entries} == {3, 5}
 
