@@ -5,6 +5,7 @@ It trains on MAWPS, and tests on held-out MAWPS and on SVAMP. Run again, it cont
 
 import argparse
 import json
+import math
 import random
 from contextlib import closing
 from pathlib import Path
@@ -90,7 +91,10 @@ def columns(points: list[Point], *others: list[Point]) -> list[str]:
     changes = [change_in_reach(other, points) for other in others]
     return [
         *(f"{mean['pass_at'][k]:.1%} ({min(v):.1%}-{max(v):.1%})" for k, v in shares.items()),
-        *(f"{100 * each['change']:+.1f} ± {100 * each['change_margin']:.1f}" for each in changes),
+        *(
+            f"{100 * c['change']:+.1f} ± {100 * (c['change_margin'] or math.nan):.1f}"
+            for c in changes
+        ),
         f"{mean['tokens']:,} tokens, {mean['seconds']:.0f} s",
     ]
 

@@ -48,3 +48,15 @@ def train(llama, tmp_path):
         return outrider.train(out=tmp_path / out, **small | settings)
 
     return run
+
+
+@pytest.fixture
+def evaluate(llama, tmp_path):
+    """`outrider.evaluate` in the same way."""
+
+    def run(out="eval", **settings):
+        usual = {"model": llama, "data": tiny.HELD_OUT, "reward": tiny.digits, "max_new_tokens": 8}
+        usual |= {"samples": 8, "split_by": "", "precision": "fp32", "device": "cpu"}
+        return outrider.evaluate(out=tmp_path / out, **usual | settings)
+
+    return run

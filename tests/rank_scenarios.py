@@ -105,16 +105,25 @@ def faults(models, out):
         def explore(self, step):
             return step.rollouts.sample([outrider.Request(step.problems[ranks.rank()], 2)])
 
+    def graded_on_one(completions, trainer_state):
+        top = 0.5 if ranks.rank() == 1 and trainer_state.global_step else 1
+        return [top * reward for reward in tiny.digits(completions)]
+
     outrider.verifiers.function.RETRY_SECONDS = ()
     for name, changes in {
         "raises": {"reward": digits},
         "signal": {"method": [Signal]},
         "stray": {"method": [Stray]},
+        "graded": {"reward": graded_on_one},
+        "unjudged": {"reward": graded_on_one, "method": "dars"},
+        "diverges": {"lr": 1e9},
     }.items():
         try:
             train(models, out / name, "plain", **changes)
         except BaseException as error:
             (out / f"{name}-{ranks.rank()}.txt").write_text(repr(error))
+    for threshold in 1, 0:
+        train(models, out / "regraded", "grpo", steps=1, resume=True, verdict_threshold=threshold)
 
 
 def resumed(models, out):

@@ -41,7 +41,13 @@ def one_in_four(completions):
 
 @pytest.mark.parametrize("method", ALLOWED)
 def test_every_method_and_pair_trains_and_resumes_exactly(train, method):
-    settings = {"method": method, "reward": one_in_four, "prompts_per_step": 2, "epochs": 2}
+    settings = {
+        "method": method,
+        "verdict_threshold": 1,
+        "reward": one_in_four,
+        "prompts_per_step": 2,
+        "epochs": 2,
+    }
     settings |= {"group_size": 8, "max_new_tokens": 4, "quiet": True}
     settings |= {name: table for name, table in FOR_A_RANDOM_MODEL.items() if name in method}
     whole = train("whole", **settings)

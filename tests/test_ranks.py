@@ -11,6 +11,7 @@ import rank_scenarios
 import repertoires
 import tiny
 import torch
+from folders import rows_of
 from safetensors.torch import load_file
 
 import outrider
@@ -122,3 +123,44 @@ def test_a_fault_on_one_rank_stops_and_saves_all(spread, name, first, second):
 
 def test_ranks_that_ask_for_different_rollouts_are_stopped(spread):
     assert "ask for different rollouts" in (spread / "stray-0.txt").read_text()
+
+
+LEAVING = """
+import atexit, pathlib, sys, time
+def gloo_threads():
+    names = (path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+    return sum("pt_gloo" in name for name in names)
+atexit.register(lambda: pathlib.Path(sys.argv[1], "left").write_text(str(gloo_threads())))
+import torch.distributed as dist
+from outrider import ranks
+with ranks.joined("cpu", 600):
+    assert ranks.gather(1) == [1, 1] and gloo_threads()
+    if sys.argv[2] == "fails":
+        dist.destroy_process_group = lambda *_: time.sleep(600)  # as NCCL's may
+        if ranks.rank():
+            raise KeyError("on one rank")
+        ranks.gather(None)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("outcome", ["succeeds", "fails"])
+def test_ranks_leave_no_thread_behind_and_do_not_wait_after_a_failure(tmp_path, outcome):
+    """A thread of gloo that outlives Python's shutdown may abort the process."""
+    (tmp_path / "leaving.py").write_text(LEAVING)
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", tmp_path / "leaving.py"]
+    with subprocess.Popen([*command, tmp_path, outcome], env=ENVIRONMENT) as agent:
+        try:
+            assert agent.wait(90) == (outcome == "fails")
+        finally:
+            agent.terminate()
+    assert outcome == "fails" or (tmp_path / "left").read_text() == "0"
+
+
+def test_ranks_agree_that_one_has_seen_a_graded_reward(spread):
+    steps = [json.loads(line) for line in (spread / "graded" / "metrics.jsonl").open()]
+    assert [(step["accuracy"], step["grad_norm"] > 0) for step in steps] == [(None, True)] * 3
+    assert all("dars needs" in (spread / f"unjudged-{rank}.txt").read_text() for rank in (0, 1))
+    assert all("diverged" in (spread / f"diverges-{rank}.txt").read_text() for rank in (0, 1))
+    assert (spread / "unjudged/checkpoints/step-000001").is_dir()
+    assert rows_of(spread / "regraded/evals.jsonl")[0]["avg"] == 1

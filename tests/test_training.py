@@ -104,7 +104,7 @@ def test_sampled_tokens_reach_the_loss_unchanged_with_their_end_token(train, bat
 
 @pytest.mark.parametrize(
     ("rewards", "expected"),
-    [([1, 0, 0, 0], [3, -1, -1, -1]), ([0.1, 0.1, 0.3, 0.7], [-1, -1, 0, 2])],
+    [([1, 0, 0, 0], [3, -1, -1, -1]), ([0.1, 0.1, 0.3, 0.7], [-0.2, -0.2, 0, 0.4])],
 )
 def test_the_default_is_maxrl_and_heeds_partial_credit(train, batches, rewards, expected):
     train(reward=lambda completions: rewards * 3, steps=1)
@@ -141,7 +141,10 @@ def test_steps_without_signal_leave_the_weights_alone(train, llama, method, resu
         ({"reward": "math"}, "never solved: raise --group-size or try --method dars"),
         ({"reward": lambda prompts: [1] * len(prompts)}, "use harder --data"),
         ({"group_size": 1}, "Raise --group-size"),
-        ({"eval_data": [{"question": "1 + 1 ="}]}, "1 of the 1 problems of data are also trained"),
+        (
+            {"eval_data": [{"question": "1 + 1 ="}]},
+            "left out 1 row found also in the evaluation set",
+        ),
     ],
 )
 def test_a_run_that_cannot_learn_says_why_at_once(train, capsys, settings, advice):

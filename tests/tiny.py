@@ -53,6 +53,7 @@ PLAIN = {
     "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
+HELD_OUT = [{"question": f"{i} + 1", "answer": i + 1, "data_source": "ab"[i % 2]} for i in range(6)]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 

@@ -5,10 +5,13 @@ import io
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from outrider import api, config
+from pydantic_core import PydanticUndefined
+
+from outrider import api, config, ranks
 from outrider.catalogue import PARTS, table_name
 from outrider.errors import InputError, did_you_mean, printable
 from outrider.runs.interrupts import Interrupted
@@ -48,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, arguments, settings = parse(sys.argv[1:] if argv is None else argv)
         COMMANDS[command].run(*arguments, **settings)
 
-    return exit_status(run)
+    return ranks.exiting_with(exit_status(run))
 
 
 def exit_status(work: Callable[[], Any]) -> int:
@@ -57,7 +60,8 @@ def exit_status(work: Callable[[], Any]) -> int:
     try:
         work()
     except InputError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         return interrupt.exit_status if isinstance(interrupt, Interrupted) else 130
@@ -125,7 +129,7 @@ def _add_users_flags(
 
 def _options(field: Any) -> dict[str, Any]:
     """Values stay strings here: pydantic converts and checks them, as it does TOML's."""
-    shown = not field.is_required() and field.default not in (None, [], {})
+    shown = field.default not in (None, [], {}, PydanticUndefined)
     text = f"{field.description or ''}{f' Default: {field.default}.' * shown}".replace("%", "%%")
     origin, arguments = get_origin(field.annotation), get_args(field.annotation)
     if field.annotation in (bool, bool | None):

@@ -1,8 +1,11 @@
 """Every setting, once. The flags, the TOML keys and the Python keywords all come from here."""
 
 import json
+import os
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +17,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -39,9 +43,43 @@ def _in_pairs(turns: list[str]) -> list[str]:
 
 
 def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
+def _server_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.username or url.password or url.query:
+        raise ValueError(
+            "it is stored with the results, so it takes no key or query. Put the key in "
+            + USUAL_KEY_VARIABLE
+        )
+    if url.scheme not in ("http", "https"):
+        raise ValueError("it must begin with http:// or https://")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if name != USUAL_KEY_VARIABLE and name not in os.environ:
+        raise ValueError("no such environment variable is set. Give its name, and not the key")
+    return name
+
+
+USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
+LARGEST_INTEGER = 2**63 - 1
+"""TOML's, in which a run's settings are stored."""
+MOST_ROLLOUTS = 1 << 22
+"""In one step."""
+Count = Annotated[int, Field(gt=0, le=1 << 16)]
+"""Of rollouts for one problem, or of passes, rounds or seeds."""
+Workers = Annotated[int, Field(gt=0, le=4096)]
+Length = Annotated[int, Field(gt=0, le=1 << 24)]
+"""Of one sequence, in tokens."""
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+Megabytes = Annotated[int, Field(gt=0, le=1 << 24)]
+ServerUrl = Annotated[str, AfterValidator(_server_url)]
 BUILT_IN_REWARDS = ("auto", "math", "choice", "text", "code", "countdown")
 AnswerForm = Literal["letter", "text", "index-from-0", "index-from-1", "any", "all"]
 OneOrMore = Annotated[list[Any], BeforeValidator(_as_list)]
@@ -58,6 +96,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
+
+    @field_validator("*")
+    @classmethod
+    def _fits_in_toml(cls, value: Any) -> Any:
+        if isinstance(value, int) and abs(value) > LARGEST_INTEGER:
+            raise ValueError(f"the limit is {LARGEST_INTEGER}")
+        return value
 
 
 class LossConfig(Settings):
@@ -89,7 +134,7 @@ class OptimizerConfig(Settings):
 
 
 class LoraConfig(Settings):
-    rank: NonNegativeInt = 0
+    rank: Annotated[int, Field(ge=0, le=4096)] = 0
     """Train LoRA adapters of this rank; 0 trains all weights."""
     alpha: PositiveFloat = 32.0
     """Adapters are scaled by alpha over rank."""
@@ -98,7 +143,7 @@ class LoraConfig(Settings):
 
 
 class VllmConfig(Settings):
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: Workers = 1
     """Ranks that hold one copy of the model between them."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """Of each GPU's memory, for vLLM's weights and cache while it samples."""
@@ -107,7 +152,7 @@ class VllmConfig(Settings):
 
 
 class PlanConfig(Settings):
-    ranks: PositiveInt | None = None
+    ranks: Count | None = None
     """The number of devices that --dry-run plans for; by default this machine's."""
     memory_gb: PositiveFloat | None = None
     """The memory of each; by default this machine's."""
@@ -116,11 +161,11 @@ class PlanConfig(Settings):
 class CodeConfig(Settings):
     python: Annotated[str | None, BeforeValidator(_as_text)] = None
     """The interpreter that runs generated code; by default Outrider's own."""
-    seconds: PositiveFloat = 10.0
+    seconds: Seconds = 10.0
     """CPU time for a task's tests, or for each test that feeds standard input."""
-    memory_mb: PositiveInt = 1024
+    memory_mb: Megabytes = 1024
     """The memory that generated code may take."""
-    output_mb: PositiveInt = 16
+    output_mb: Megabytes = 16
     """The most that it may print, return or write."""
     partial_credit: bool = False
     """Reward a wrong solution for each hidden test that it passes."""
@@ -134,9 +179,13 @@ class GradingConfig(Settings):
     """How problems are read, and responses to them graded."""
 
     reward: Annotated[OneOrMore, Field(min_length=1)] = ["auto"]
-    """auto, math, choice, text, code or FILE.py:FUNCTION. The first of several gives verdicts."""
+    """auto, math, choice, text, code or FILE.py:FUNCTION. Several are added up."""
     reward_weights: Annotated[list[float], BeforeValidator(_as_list)] = []
     """One for each reward, in their sum."""
+    verdict_from: OneOrMore = []
+    """The name of the reward that says what is correct; of several, the first that applies."""
+    verdict_threshold: float | None = None
+    """A response is correct if that reward gives it this or more."""
     prompt_column: str | None = None
     """The column that holds the prompt, where its name is not a usual one."""
     prompt_template: str | None = None
@@ -149,7 +198,9 @@ class GradingConfig(Settings):
     """The column that holds a multiple-choice problem's options."""
     tests_column: str | None = None
     """The column that holds a code task's tests."""
-    grading_workers: PositiveInt | None = None
+    ignore_columns: Texts = []
+    """Columns such as split, image or tools, which are to choose no rows and change no prompt."""
+    grading_workers: Workers | None = None
     """Processes that grade; by default one for each core, up to 16."""
     quiet: bool = False
     """Print warnings only."""
@@ -199,9 +250,11 @@ class PromptConfig(GradingConfig):
     """Switch thinking on or off, in templates that take `enable_thinking`."""
     template_options: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}
     """Further variables for the chat template, as JSON."""
+    template_date: date = Field(default_factory=date.today)
+    """The date for chat templates that print one; by default the day on which the run began."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are left out and counted. By default, what the model's context allows."""
-    max_new_tokens: PositiveInt = 2048
+    max_new_tokens: Length = 2048
     """The length limit of a response."""
 
 
@@ -219,12 +272,12 @@ class DataConfig(PromptConfig):
 class Protocol(Settings):
     """How one evaluation set is sampled."""
 
-    samples: PositiveInt | None = None
+    samples: Count | None = None
     temperature: NonNegativeFloat | None = None
     top_p: TopP | None = None
     top_k: NonNegativeInt | None = None
     stop: Texts | None = None
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: Length | None = None
     limit: PositiveInt | None = None
 
 
@@ -239,11 +292,11 @@ class EngineConfig(Settings):
     """What generates the responses."""
     fast_path: bool = True
     """Use the fast sampler and learner for the model families that they support."""
-    cache_tokens: PositiveInt | None = None
+    cache_tokens: Annotated[int, Field(gt=0, le=1 << 27)] | None = None
     """The sampler's memory budget, in cached tokens. By default it is sized from free memory."""
-    concurrent_rollouts: PositiveInt = 512
+    concurrent_rollouts: Count = 512
     """The most rollouts that a rank samples at once."""
-    rank_timeout: PositiveFloat = 3600
+    rank_timeout: Seconds = 3600
     """Seconds that a rank waits for the others, before it ends the run."""
     vllm: VllmConfig = VllmConfig()
 
@@ -260,6 +313,8 @@ class SamplingConfig(EngineConfig, PromptConfig):
     """Files, folders, Hub data sets or task:NAME."""
     out: Path | None = None
     """The folder for results. An evaluation that it already holds is continued."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub. A run stores the commit, and keeps to it."""
     split_by: str = "data_source"
     """Evaluate apart each value of this column; '' keeps a file whole."""
     sets: dict[str, Protocol] = {}
@@ -278,17 +333,17 @@ class EvalConfig(SamplingConfig, ResponsesConfig):
     responses: OneOrMore = []
     """Files of existing responses to evaluate, in place of a model."""
     score_column: str | None = None
-    """Take those responses' verdicts from this column, where 1 or more is correct."""
-    endpoint: str | None = None
+    """Take those responses' verdicts from this column, which holds 0 and 1, or true and false."""
+    endpoint: ServerUrl | None = None
     """The URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: Annotated[str, AfterValidator(_variable_name)] = USUAL_KEY_VARIABLE
     """The environment variable that holds the endpoint's key."""
-    concurrent_requests: PositiveInt = 16
+    concurrent_requests: Workers = 16
     """The most requests that the endpoint has open at once."""
-    retries: NonNegativeInt = 8
+    retries: Annotated[int, Field(ge=0, le=1000)] = 8
     """How often a request is repeated after a rate limit, a server error or a lost connection."""
-    samples: PositiveInt = 32
-    """Samples per problem, and so the largest k."""
+    samples: Count = 32
+    """Samples per problem, and so the largest k. With --responses: the fewest that one may have."""
     temperature: Annotated[
         list[NonNegativeFloat], BeforeValidator(_as_list), Field(min_length=1)
     ] = [1.0]
@@ -318,17 +373,17 @@ class EvalConfig(SamplingConfig, ResponsesConfig):
 class DiscoveryConfig(Settings):
     problems: PositiveInt = 256
     """Problems whose responses are clustered."""
-    samples: Annotated[int, Field(ge=4)] = 8
+    samples: Annotated[Count, Field(ge=4)] = 8
     """Responses to each of those."""
-    components: Annotated[int, Field(ge=2)] = 24
+    components: Annotated[Count, Field(ge=2)] = 24
     """The most components that the mixture may use."""
-    candidates: PositiveInt = 7
+    candidates: Count = 7
     """The most candidates that are put to the test."""
     trial_problems: Annotated[int, Field(ge=8)] = 64
     """Other problems, on which candidates are certified."""
-    trials: PositiveInt = 8
+    trials: Count = 8
     """Responses to each of those under each kind of guidance."""
-    exemplars: PositiveInt = 2
+    exemplars: Count = 2
     """Worked examples that stand for a candidate."""
     level: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The chance that any candidate passes although it steers nothing."""
@@ -338,7 +393,7 @@ class DiscoveryConfig(Settings):
     """Asks for an instruction, with {solution} where an exemplar goes."""
     writer: Annotated[str | None, BeforeValidator(_as_text)] = None
     """A stronger model to word the instructions; by default the model itself."""
-    writer_endpoint: str | None = None
+    writer_endpoint: ServerUrl | None = None
     """An OpenAI-compatible server that serves the writer."""
 
 
@@ -377,7 +432,7 @@ class StudyConfig(Settings):
     """The methods, the seeds and the settings of their runs."""
     out: Path
     """The study's folder. Runs that it already holds are continued."""
-    workers: PositiveInt | None = None
+    workers: Workers | None = None
     """Runs at once; by default one for each GPU, or else for each core."""
     quiet: bool = False
     """Print warnings only."""
@@ -388,6 +443,8 @@ class ExportConfig(Settings):
     """One of a run's checkpoints, or the run for its newest."""
     out: Path
     """A new folder for the model."""
+    base_model: Annotated[str | None, BeforeValidator(_as_text)] = None
+    """The model that the run began from, where it has moved."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the weights. bf16 takes half the space, and rounds small updates away."""
 
@@ -395,7 +452,7 @@ class ExportConfig(Settings):
 class CheckConfig(EngineConfig):
     model: Annotated[str | None, BeforeValidator(_as_text)] = None
     """The model to try; by default a small one with random weights."""
-    max_new_tokens: PositiveInt = 32
+    max_new_tokens: Length = 32
     """The length limit of a response."""
     offload: bool = False
     """As for outrider train."""
@@ -406,9 +463,13 @@ class TrainConfig(SamplingConfig):
     model: Annotated[str, BeforeValidator(_as_text)]
     """A Hugging Face model name, a folder, or lab:NAME."""
     out: Path
-    """The run folder. It must be new or empty, unless the run is resumed."""
+    """The run folder. It must hold no trained step, unless the run is resumed."""
     resume: bool = Field(default=False, exclude=True)
     """Continue the run in the run folder, or start it if there is none."""
+    accept_changes: bool = Field(default=False, exclude=True)
+    """Resume although a reward's or method's code, or a column that they may read, has changed."""
+    require_verdicts: bool = Field(default=False, exclude=True)
+    """Stop if the rewards do not say what is correct, rather than train without pass@k."""
     dry_run: bool = Field(default=False, exclude=True)
     """Check the settings and data and estimate memory, without loading weights."""
     plan: PlanConfig = Field(default=PlanConfig(), exclude=True)
@@ -420,15 +481,15 @@ class TrainConfig(SamplingConfig):
     """Training steps."""
     total_tokens: PositiveInt | None = None
     """Also stop once so many are generated, with probes, syntheses and discovery counted."""
-    prompts_per_step: PositiveInt = 64
+    prompts_per_step: Annotated[int, Field(gt=0, le=1 << 20)] = 64
     """Problems in a step."""
-    group_size: PositiveInt = 8
+    group_size: Count = 8
     """Rollouts per problem, before a method adds more."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature, which the learner uses too."""
-    lr: PositiveFloat | None = None
+    lr: Annotated[float, Field(gt=0, le=1e30)] | None = None
     """The learning rate; by default 1e-6, or 1e-5 with LoRA."""
-    epochs: PositiveInt = 1
+    epochs: Count = 1
     """Passes over each step's rollouts."""
     minibatches: PositiveInt = 1
     """Optimiser updates in each pass."""
@@ -439,12 +500,16 @@ class TrainConfig(SamplingConfig):
     offload: bool = False
     """Keep the optimiser's state, the gradients and the fp32 weights in the host's memory."""
     eval_data: OneOrMore = []
-    """Held-out problems, evaluated before and after training."""
+    """Held-out problems, evaluated before and after training, and left out of it."""
+    exclude_data: OneOrMore = []
+    """Further problems to leave out of training, such as a test set that is evaluated later."""
+    keep_overlap: bool = False
+    """Train also on problems that are evaluated. The results are then marked as not held out."""
     eval_every: NonNegativeInt = 100
     """Also evaluate every so many steps; 0 for never."""
     eval_every_tokens: NonNegativeInt = 0
     """Also evaluate whenever so many more tokens have been generated; 0 for never."""
-    eval_samples: PositiveInt = 32
+    eval_samples: Count = 32
     """Samples per held-out problem, and so the largest k."""
     eval_limit: PositiveInt | None = None
     """Evaluate only the first so many problems of each set."""
@@ -456,7 +521,7 @@ class TrainConfig(SamplingConfig):
     """Evaluate with so many of the likeliest tokens; 0 for all."""
     eval_stop: Texts = []
     """Strings that end a held-out response."""
-    eval_max_new_tokens: PositiveInt | None = None
+    eval_max_new_tokens: Length | None = None
     """By default training's."""
     keep_best: PositiveInt | None = None
     """Keep in best/ the model with the highest pass@k on the first set, for this k."""
@@ -487,6 +552,10 @@ class TrainConfig(SamplingConfig):
             self.loss.sampler_cap = 2.0
         if self.minibatches > self.prompts_per_step:
             raise ValueError("--minibatches cannot exceed --prompts-per-step")
+        if self.prompts_per_step * self.group_size > MOST_ROLLOUTS:
+            raise ValueError(
+                f"--prompts-per-step times --group-size exceeds the limit of {MOST_ROLLOUTS:,}"
+            )
         if self.patience and not (self.eval_data and self.eval_every):
             raise ValueError("--patience needs --eval-data and --eval-every")
         for name, value in ("keep-best", self.keep_best), ("stop-at", self.stop_at):

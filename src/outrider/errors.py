@@ -9,6 +9,14 @@ class InputError(Exception):
     """A model, file or setting that cannot be used. The message names the cause and the cure."""
 
 
+class Diverged(InputError, FloatingPointError):
+    """The weights have become unusable, and must not be saved."""
+
+
+class NoVerdicts(InputError):
+    """Something needs to know which responses are correct, and the rewards do not say."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     matches = get_close_matches(name, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""

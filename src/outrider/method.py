@@ -51,6 +51,9 @@ class Method:
         lines["loss"] += f" with {_short_settings(self.config.loss)}"
         return "\n".join(f"  {stage:<11}{text}" for stage, text in lines.items())
 
+    def needing_verdicts(self) -> list[str]:
+        return [name.replace("_", "-") for name, part in self.parts.items() if part.needs_verdicts]
+
     def check_domains(self, domains: set[str]) -> None:
         for name, part in self.parts.items():
             for domain in domains & part.refuses.keys():
@@ -126,7 +129,7 @@ class Method:
 
     def _keeps(self, group: Group, advantages: Floats) -> bool:
         parts = self.parts.values()
-        if group.mixed or not any(part.drops_unmixed for part in parts):
+        if not any(part.drops_unmixed for part in parts) or group.mixed:
             return True
         return any(part.trains_unmixed for part in parts) and bool(advantages.any())
 

@@ -45,6 +45,8 @@ class Part(Settings):
 
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings of the run that this part prefers. The user's own win."""
+    needs_verdicts: ClassVar[bool] = False
+    """It asks which rollouts are correct, so a run stops once the rewards prove not to say."""
     drops_unmixed: ClassVar[bool] = False
     """Groups that are all right or all wrong leave the batch and its divisor."""
     trains_unmixed: ClassVar[bool] = False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from outrider.config import TrainConfig
 from outrider.errors import InputError
 from outrider.measure.eval_sets import training_sets
+from outrider.measure.held_out import hold_out
 from outrider.method import Method
 from outrider.models.policy import check_lora
 from outrider.models.source import ModelSource, inspect_model
@@ -26,7 +27,7 @@ class Prepared(NamedTuple):
 def prepare(config: TrainConfig, folder: RunFolder, display: Display) -> Prepared:
     method = Method(config)
     check_trackers(config)
-    source = inspect_model(config.model)
+    source = inspect_model(config.model, config.revision)
     check_lora(source, config.lora)
     reference = inspect_model(config.reference) if config.reference else None
     if reference and _kind(reference) != _kind(source):
@@ -36,7 +37,14 @@ def prepare(config: TrainConfig, folder: RunFolder, display: Display) -> Prepare
         )
     reading = read_training(config.data, config)
     method.check_domains({item.domain for item in reading.items})
-    bench = Workbench(config, source, display, reading, training_sets(config))
+    eval_sets = training_sets(config)
+    for warning in hold_out(reading, eval_sets, config):
+        display.warn(warning)
+    bench = Workbench(config, source, display, reading, eval_sets)
+    by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
+    by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}
+    needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]
+    bench.rewards.rule.needed_by = next(iter(needing), None)
     return Prepared(method, bench, Watch(config, bench, folder), reference)
 
 

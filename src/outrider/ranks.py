@@ -5,10 +5,12 @@ With one process everything here is a plain call, and torch is not imported.
 
 import atexit
 import functools
+import gc
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
@@ -30,6 +32,9 @@ class _World:
     apart: bool = False
     """Inside `each`, where the ranks run different code and must not wait for each other."""
     shared_error: BaseException | None = None
+    failed: bool = False
+    """The last command ended in an error, so the others may be waiting for this rank."""
+    exit_status: int | None = None
 
 
 _world = _World()
@@ -61,8 +66,10 @@ def joined(device: str, timeout_seconds: float, even_alone: bool = False) -> Ite
         _world.rank, _world.count = _world.group.rank(), _world.group.size()
     try:
         yield
-    except RuntimeError as error:
-        if _world.count == 1 or "gloo" not in str(error):
+        _world.failed = False
+    except BaseException as error:
+        _world.failed = _world.count > 1
+        if not (_world.failed and isinstance(error, RuntimeError) and "gloo" in str(error)):
             raise
         raise InputError(
             f"Rank {_world.rank} has lost another rank, which died or kept it waiting for over "
@@ -113,6 +120,18 @@ def once(function: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
+def met_by_all(error: Exception) -> Exception:
+    """Mark an error that every rank raises at the same point, so that they save together."""
+    _world.shared_error = error
+    return error
+
+
+def exiting_with(status: int) -> int:
+    """Note the status that this process is about to end with."""
+    _world.exit_status = status
+    return status
+
+
 def all_met(error: BaseException) -> bool:
     return count() == 1 or error is _world.shared_error
 
@@ -140,7 +159,7 @@ def _join(device: str, timeout: timedelta) -> None:
     import torch
     import torch.distributed as dist
 
-    if not dist.is_initialized():
+    if started_here := not dist.is_initialized():
         if cuda := device != "cpu" and torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         store: dist.Store = dist.HashStore()
@@ -151,8 +170,26 @@ def _join(device: str, timeout: timedelta) -> None:
             store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, timeout=timeout, store=store, rank=own, world_size=size)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     _world.group = dist.new_group(backend="gloo", timeout=timeout)
+    atexit.register(_leave, started_here)
+
+
+def _leave(started_here: bool) -> None:
+    import torch.distributed as dist
+
+    status = 1 if hasattr(sys, "last_value") else _world.exit_status  # set by an uncaught error
+    if _world.failed and status:
+        # Shutting NCCL down waits for the other ranks, which may be waiting for this one.
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+    if dist.is_initialized() and (not _world.failed or dist.get_backend() == "gloo"):
+        dist.destroy_process_group(None if started_here else _world.group)
+    # A thread of gloo frees a collective's tensors after the call has returned, and aborts the
+    # process if Python is shutting down by then. Freeing the group joins its threads.
+    _world.group = _world.shared_error = None
+    gc.collect()
 
 
 def _portable(error: BaseException) -> BaseException:

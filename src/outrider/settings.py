@@ -8,13 +8,18 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from outrider.catalogue import PARTS, find_parts, find_recipe, table_name
 from outrider.config import SamplingConfig, TrainConfig
+from outrider.credentials import is_secret, split_secrets
 from outrider.errors import InputError, did_you_mean
 from outrider.problems.tasks import task_defaults
-from outrider.runs.storage import CONFIG_FILE, read_toml
+from outrider.runs.migrations import read_settings
+from outrider.runs.paths import SOURCES, anchored
+from outrider.runs.storage import CONFIG_FILE
 from outrider.user_code import describe_object
+from outrider.verifiers.verdicts import verdict_names
 
 Values = dict[str, Any]
-SOURCES = ("data", "eval_data", "responses")
+NEVER_ECHOED = ("endpoint", "writer_endpoint", "api_key_env", "options")
+"""What is wrong with one of these may be that it holds a key."""
 C = TypeVar("C", bound=BaseModel)
 
 
@@ -84,18 +89,26 @@ def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 
 def plain_values(config: SamplingConfig) -> Values:
-    """The config as TOML can hold it, less its data, which may be in memory."""
-    objects = {*SOURCES, "reward"}
+    """The config as TOML can hold it, less its secrets and its data, which may be in memory."""
+    objects = {*SOURCES, "reward", "verdict_from"}
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
     values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
-    return {key: value for key, value in values.items() if value != {}}
+    values["verdict_from"] = verdict_names(config)
+    public, _ = split_secrets(values)
+    return anchored({key: value for key, value in public.items() if value != {}})
 
 
 def _given(file: Path | None, overrides: Values) -> Values:
-    values = merge(read_toml(file) if file else {}, overrides)
-    if values.get("resume") and (stored := Path(values.get("out", ""), CONFIG_FILE)).is_file():
-        return merge(read_toml(stored), values)
-    return values
+    values = merge(read_settings(file) if file else {}, overrides)
+    stored = Path(values.get("out") or "", CONFIG_FILE)
+    if not (values.get("out") and stored.is_file()):
+        return values
+    earlier = read_settings(stored)
+    if values.get("resume"):
+        return merge(earlier, values)
+    # An evaluation is continued without --resume, and its prompts must stay the same.
+    lasting = earlier.keys() & {"template_date"} if "method" not in earlier else ()
+    return merge({key: earlier[key] for key in lasting}, values)
 
 
 def _task_defaults(schema: type[BaseModel], values: Values) -> Values:
@@ -115,4 +128,9 @@ def validate(schema: type[C], values: Values) -> C:
     if error["type"] == "missing":
         raise InputError(f"{flag(path)} is required.")
     message = error["msg"].removeprefix("Value error, ")
-    raise InputError(f"{flag(path)} {error['input']!r:.60}: {message}." if path else f"{message}.")
+    name, given = path.rpartition(".")[2], error["input"]
+    if not path:
+        raise InputError(f"{message}.")
+    if name in NEVER_ECHOED or is_secret(name, given):
+        raise InputError(f"{flag(path)}: {message}.")
+    raise InputError(f"{flag(path)} {given!r:.60}: {message}.")

@@ -1,9 +1,10 @@
 """`outrider train`: the loop."""
 
+import shlex
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from outrider import ranks
 from outrider.callbacks import Callback
 from outrider.config import TrainConfig
-from outrider.errors import InputError
+from outrider.errors import Diverged
 from outrider.learn.learner import Learner
 from outrider.measure.diagnostics import Diagnostics
 from outrider.measure.rollout_metrics import rollout_metrics
@@ -20,18 +21,21 @@ from outrider.models.frozen_base import FrozenBase
 from outrider.part import Step
 from outrider.preparation import prepare
 from outrider.problems.order import ProblemOrder
-from outrider.report.page import write_report
-from outrider.runs.checkpoints import Checkpoints, Progress
+from outrider.report.closing import show_results, update_report
+from outrider.resumption import Resumption
 from outrider.runs.display import Display
-from outrider.runs.folder import RunFolder
+from outrider.runs.folder import REFERENCE_STEP, STEP_FILE, RunFolder
 from outrider.runs.interrupts import Interrupts
 from outrider.runs.storage import shared_folder
 from outrider.runs.trackers import tracking
-from outrider.settings import plain_values
+from outrider.settings import flag, plain_values
 from outrider.types import Group, Metrics
+from outrider.user_code import IN_MEMORY
 from outrider.workshop import Workshop
 
 TRAINING = 0
+MOST_IDLE_STEPS = 3
+"""So many steps in a row may have all their updates discarded."""
 
 
 class Trainer:
@@ -40,12 +44,27 @@ class Trainer:
     ) -> None:
         self.config, self.folder, self.callbacks = config, folder, list(callbacks)
         self.display, self.stopping = Display(config.quiet), False
-        self.method, self.bench, self.watch, reference = prepare(config, folder, self.display)
-        self.checkpoints = Checkpoints(folder.path, config.keep_checkpoints)
-        checkpoint = self.checkpoints.newest_whole(self.display.warn)
-        self.progress = self._progress_at(checkpoint)
+        prepared = prepare(config, folder, self.display)
+        self.method, self.bench, self.watch, self.reference_source = prepared
+        with ExitStack() as stack:
+            stack.callback(self.bench.rewards.close)
+            self.start = Resumption(config, folder, prepared)
+            stack.pop_all()
+        self.checkpoints, self.progress = self.start.checkpoints, self.start.progress
+        self.watch.models = {
+            0: self.start.inputs.model,
+            REFERENCE_STEP: self.start.inputs.reference,
+        }
         self.order = ProblemOrder(self.bench.training, config.seed, self.progress.problems_drawn)
+        self.interrupts = Interrupts()
+        self.display.on_closed_pipe = self.interrupts.pipe_closed
+        self.can_save = True
+        """False while the weights are ahead of `progress`."""
+        self.idle_steps = 0
+        """The steps in a row whose updates were all discarded."""
 
+    def _load(self) -> None:
+        config, checkpoint, reference = self.config, self.start.checkpoint, self.reference_source
         torch.manual_seed(config.seed)  # LoRA's initial weights
         self.policy = self.bench.load_policy(
             config.temperature,
@@ -70,31 +89,39 @@ class Trainer:
         self.learner = Learner(self.policy, config, self.method.objective, self.reference)
         if checkpoint:
             self.learner.optimizer.load(checkpoint)
-        self.diagnostics, self.interrupts = Diagnostics(plain_values(config)), Interrupts()
-        # Once weights change, the step must end before the run can be saved.
-        self.learner.optimizer.adam.register_step_pre_hook(lambda *_: self.interrupts.hold())
+        self.diagnostics = Diagnostics(plain_values(config))
+        self.learner.optimizer.adam.register_step_pre_hook(self._weights_are_changing)
 
     def run(self) -> None:
-        with self.bench.running(), self.interrupts:
-            self.begin()
-            try:
-                with tracking(self.config, self.progress.step) as trackers:
-                    self.callbacks += trackers
-                    self._evaluate_if_due()
-                    while not self._finished():
-                        self.train_step()
-                        if self._due(self.config.checkpoint_every):
-                            self._checkpoint()
-                        self._evaluate_if_due()
-                self._checkpoint()
-                self._export()
-            except BaseException as error:
-                self._save_what_is_whole(error)
-                raise
-        self.display.results(self.folder.evaluations())
-        self.display.findings(self.folder.findings())
-        self.display.say(f"The report is in {write_report([self.folder.path])}")
+        with self.bench.running(), closing(self.start):
+            if done := self._has_nothing_to_do():
+                self.display.say(f"{self.config.out} is finished at step {self.progress.step}.")
+            else:
+                with self.interrupts:
+                    self.begin()
+                    self._train_and_save()
+        show_results(self.folder, self.display)
+        if not (done and ranks.once((self.folder.path / "report.html").exists)()):
+            update_report(self.folder, self.display, announce=True)
         self.display.say(f"The trained model is in {self.folder.model}")
+
+    def _train_and_save(self) -> None:
+        try:
+            with tracking(self.config, self.progress.step, self.display) as trackers:
+                self.callbacks += trackers
+                self._evaluate_if_due()
+                while not self._finished():
+                    self.train_step()
+                    if self._due(self.config.checkpoint_every) and not self.idle_steps:
+                        self._checkpoint()
+                    self._evaluate_if_due()
+            self._checkpoint()
+            self._export()
+        except Diverged as error:
+            raise Diverged(self._after_divergence(error)) from None
+        except BaseException as error:
+            self._save_what_is_whole(error)
+            raise
 
     def train_step(self) -> tuple[Metrics, list[Group]]:
         config, number = self.config, self.progress.step + 1
@@ -111,6 +138,7 @@ class Trainer:
         with self.display.activity("learning"):
             learner_metrics = self.learner.update(batch, number)
         ended = time.perf_counter()
+        self._count_idle_steps(learner_metrics)
 
         metrics = {"step": number, "seconds": ended - began, **rollout_metrics(rollouts)}
         metrics |= method_metrics | learner_metrics | sampler_metrics
@@ -121,22 +149,34 @@ class Trainer:
 
     def begin(self) -> None:
         config = self.config
-        for change in self.folder.record_changes(config, self.progress.step):
-            self.display.say(f"Changed from here on: {change}")
+        start, rewards = self.start, self.bench.rewards
+        if start.checkpoint:
+            self.display.say(f"Resuming after step {self.progress.step}")
+        self._load()
+        for change in start.changes:
+            values = f"{flag(change['setting'])} {change['from']} → {change['to']}"
+            edited = change["setting"] == "inputs.edited"
+            self.display.say(f"Changed from here on: {change['to'] if edited else values}")
+        self.folder.record_changes(self.progress.step, start.changes)
         self.folder.write_config(config)
         self.display.say(f"{config.method} on {len(self.order.problems)} problems, in {config.out}")
         self.display.say(self.method.describe())
         self.workshop = Workshop(self.bench, self.base, self.folder)
+        self.folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         self._tell_progress()
         for part in self.method.parts.values():
             part.start(self.workshop)
-        self.folder.rewind(self.progress.step)
+        self.folder.rewind(self.progress.step if start.checkpoint else None)
+        if start.regrades:
+            self.watch.regrade()
+            self._tell_progress()
+        ranks.once(start.inputs.write)(self.folder.path)
         if config.reference:
             self.watch.evaluate_reference(self.reference)
         self.display.start_steps(self.progress.step, config.steps, config.total_tokens)
 
     def _record(self, metrics: Metrics, groups: list[Group]) -> None:
-        self.interrupts.hold()
+        self._weights_are_changing()
         number, before = metrics["step"], self.progress.tokens or self.workshop.tokens_beforehand
         metrics["total_tokens"] = tokens = before + metrics["generated_tokens"]
         self.folder.record_step(metrics, groups[: self.config.log_groups])
@@ -148,6 +188,7 @@ class Trainer:
             tokens=tokens,
             tokens_before=self.progress.tokens,
         )
+        self.can_save = True
         self._tell_progress()
         if self.config.snapshot_every and self._due(self.config.snapshot_every):
             with shared_folder(self.folder.snapshot(number)) as staging:
@@ -190,41 +231,75 @@ class Trainer:
             self.watch.keep_if_best(progress.step, self.policy)
             self.stopping |= self.watch.levelled_off() or self.watch.reached_goal()
             if progress.step and not self._finished():
-                write_report([self.folder.path])
+                update_report(self.folder, self.display)
 
     def _checkpoint(self) -> None:
         self.interrupts.hold()
+        self.can_save = False  # a save that fails is not tried again
         written = self.checkpoints.save(self.progress, self.learner.optimizer.save)
+        self.can_save = True
         self.interrupts.release()
         if written:
             self._call("on_checkpoint", written)
 
     def _save_what_is_whole(self, error: BaseException) -> None:
-        """`progress` is from the end of the last step, as are the weights unless it is held."""
-        if not self.interrupts.held and self.progress.step and ranks.all_met(error):
+        if self.progress.step and self.can_save and ranks.all_met(error):
             self.interrupts.hold()
-            self.checkpoints.save(self.progress, self.learner.optimizer.save)
-            write_report([self.folder.path])
-        self.display.warn(f"Stopped. To continue: outrider train --out {self.config.out} --resume")
+            if not self.idle_steps:
+                self.checkpoints.save(self.progress, self.learner.optimizer.save)
+            update_report(self.folder, self.display)
+        self.display.warn(f"Stopped. To continue: {self._resume_command()}")
+
+    def _resume_command(self) -> str:
+        values = plain_values(self.config)
+        own = (*values["reward"], *values["method"].split("+"))
+        if any(reference.startswith(f"{IN_MEMORY}:") for reference in own):
+            return "run your script again with resume=True"
+        return f"outrider train --out {shlex.quote(str(self.folder.path))} --resume"
+
+    def _weights_are_changing(self, *_: object) -> None:
+        """From here the step must end before the run can be saved."""
+        self.interrupts.hold()
+        self.can_save = False
+
+    def _count_idle_steps(self, metrics: Metrics) -> None:
+        if metrics["grad_norm"] is not None:
+            self.idle_steps = 0
+        elif metrics["discarded_updates"]:
+            self.idle_steps += 1
+        trained = self.progress.step + 1 - self.start.progress.step
+        is_last = self.progress.step + 1 == self.config.steps
+        if self.idle_steps >= MOST_IDLE_STEPS or (is_last and self.idle_steps == trained):
+            raise Diverged(f"No gradient of the last {self.idle_steps} steps was finite.")
+
+    def _after_divergence(self, error: Diverged) -> str:
+        assert self.config.lr
+        if self.can_save and not self.progress.step:
+            return f"{error} That is so before any training, so check --model and the method."
+        earlier = (change["from"] for change in self.start.changes if change["setting"] == "lr")
+        lr = min([self.config.lr / 10, *earlier])
+        newest = self.checkpoints.newest()
+        kept = f"The run goes back to {newest}" if newest else "The run has no checkpoint yet"
+        return (
+            f"Training diverged in step {self.progress.step + 1}. {error} These weights were not "
+            f"saved. {kept}. To go on with a lower rate: {self._resume_command()} --lr {lr:.2g}"
+        )
+
+    def _has_nothing_to_do(self) -> bool:
+        step, checkpoint = self.progress.step, self.start.checkpoint
+        if not checkpoint or self.start.regrades or len(self.folder.metrics()) > step:
+            return False
+        if not (self.watch.is_evaluated(step) and self.folder.has_model_of(checkpoint, step)):
+            return False
+        ended_early = self.bench.eval_sets and (
+            self.watch.levelled_off() or self.watch.reached_goal()
+        )
+        return self._finished() or bool(ended_early)
 
     def _export(self) -> None:
-        with shared_folder(self.folder.model) as staging:
-            self.policy.save_whole(staging)
         if self.policy.adapters:
             with shared_folder(self.folder.adapter) as staging:
                 self.policy.save_trained(staging)
-
-    def _progress_at(self, checkpoint: Path | None) -> Progress:
-        sets = [self.bench.training, *self.bench.held_out]
-        prints = [each.fingerprint() for each in sets]
-        if not checkpoint:
-            return Progress(0, 0, self.method.state_dict(), " ".join(prints))
-        saved = self.checkpoints.read_progress(checkpoint)
-        if (stored := saved.data_fingerprint.split()) != prints:
-            flag = "--data" if stored[0] != prints[0] else "--eval-data"
-            raise InputError(f"Cannot resume {self.config.out}: its {flag} problems have changed.")
-        if saved.step > self.config.steps:
-            raise InputError(f"--steps {self.config.steps}: the run is at step {saved.step}.")
-        self.method.load_state_dict(saved.method)
-        self.display.say(f"Resuming after step {saved.step}")
-        return saved
+        with shared_folder(self.folder.model) as staging:
+            self.policy.save_whole(staging)
+            ranks.once((staging / STEP_FILE).write_text)(str(self.progress.step))

@@ -1,12 +1,14 @@
 """What the stages hand to each other. Nothing here knows of torch."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from outrider.errors import NoVerdicts
 
 Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
@@ -37,6 +39,11 @@ class Problem:
         return self.checks or (self.answer or "",)
 
 
+def is_binary(rewards: Set[float]) -> bool:
+    """Whether the rewards are only 0 and 1, or only −1 and 1."""
+    return rewards <= {0, 1} or rewards <= {-1, 1}
+
+
 class Request(NamedTuple):
     problem: Problem
     rollouts: int
@@ -55,11 +62,20 @@ class Completion:
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Literal["correct", "wrong", "no_answer", "timed_out"]
+    """Whether a response is correct. Its reward, which may be any number, is another matter."""
+
+    outcome: Literal["correct", "wrong", "no_answer", "timed_out", "unscored", "unknown"]
+    """`unscored` where the reward that gives verdicts did not apply, and `unknown` if none does."""
     error_class: str | None = None
 
     @property
     def correct(self) -> bool:
+        if self.outcome == "unknown":
+            raise NoVerdicts(
+                "The method or a callback asks which responses are correct, and the rewards do "
+                "not say. Name the reward that does with --verdict-from, and its lowest correct "
+                "value with --verdict-threshold."
+            )
         return self.outcome == "correct"
 
 
@@ -89,6 +105,17 @@ class Group:
         self.rollouts = self.rollouts + [r for r in rollouts if math.isfinite(r.reward)]
         self.unscored = self.unscored + [r for r in rollouts if not math.isfinite(r.reward)]
         return self
+
+    def forget_verdicts(self) -> None:
+        def unjudged(rollouts: list[Rollout]) -> list[Rollout]:
+            return [replace(r, verdict=Verdict("unknown", r.verdict.error_class)) for r in rollouts]
+
+        self.rollouts, self.unscored = unjudged(self.rollouts), unjudged(self.unscored)
+
+    @property
+    def has_verdicts(self) -> bool:
+        """Without them `correct`, `successes`, `error_classes` and `mixed` raise an error."""
+        return all(rollout.verdict.outcome != "unknown" for rollout in self.rollouts)
 
     @property
     def kind(self) -> Kind:

@@ -1,20 +1,18 @@
 """The held-out sets during a run: evaluating them, and acting on what they show."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from outrider import ranks
 from outrider.callbacks import levelled_off
 from outrider.config import TrainConfig
 from outrider.errors import InputError
-from outrider.measure.comparison import compare
 from outrider.measure.evaluation import Evaluation
 from outrider.measure.verdict import judge
 from outrider.models.frozen_base import FrozenBase
 from outrider.models.policy import Policy
-from outrider.problems.overlap import overlap
 from outrider.runs.folder import REFERENCE_STEP, RunFolder
-from outrider.runs.storage import FORMAT_VERSION, shared_folder
+from outrider.runs.storage import FORMAT_VERSION, read_json, shared_folder
 from outrider.workbench import Workbench
 
 BEST_FILE = "best.json"
@@ -30,29 +28,39 @@ class Watch:
             raise InputError(
                 f"--keep-best {config.keep_best} needs more than {most} --eval-samples."
             )
-        held_out = [item for each in bench.eval_sets for item in each.reading.items]
-        trained_on = set(map(id, overlap(held_out, bench.training.items)))
-        for each in bench.eval_sets:
-            if seen := sum(id(item) in trained_on for item in each.reading.items):
-                self.display.warn(
-                    f"{seen} of the {len(each.reading.items)} problems of {each.name} are also "
-                    f"trained on, so its pass@k is not held out."
-                )
+        self.models: Mapping[int, str | None] = {}
+        """Fingerprints of the models that are evaluated before training, by their step."""
+
+    def is_evaluated(self, step: int) -> bool:
+        done = {each.dataset for each in self.folder.evaluations() if each.step == step}
+        return done >= {each.name for each in self.bench.eval_sets}
+
+    def regrade(self) -> None:
+        """Every stored evaluation whose samples have been kept."""
+        numbers = {each.name: number for number, each in enumerate(self.bench.eval_sets)}
+        for evaluation in self.folder.evaluations():
+            number, step = numbers[evaluation.dataset], evaluation.step
+            collector = self.bench.collector(number, step, self.folder)
+            if ranks.once(collector.file.path.exists)():
+                self.bench.rewards.state.global_step = max(step, 0)
+                collector.regrade(self.bench.eval_sets[number], step, self.bench.held_out[number])
+                self.display.say(f"{evaluation.when}  {evaluation.dataset}  graded again")
 
     def evaluate(self, step: int) -> Iterator[Evaluation]:
         """The sets that have no evaluation at this step yet."""
         done = {each.dataset for each in self.folder.evaluations() if each.step == step}
         for number, eval_set in enumerate(self.bench.eval_sets):
             if eval_set.name not in done:
-                evaluation = self.bench.evaluate(number, step, self.folder)
+                responder = self.bench.responder(number, model=self.models.get(step) or "")
+                collector = self.bench.collector(number, step, self.folder)
+                evaluation = collector.evaluate(eval_set, step, responder)
                 self.display.evaluation(evaluation)
                 self._warn_of_collapse(eval_set.name, step)
                 yield evaluation
 
     def evaluate_reference(self, reference: FrozenBase) -> None:
         """It stands before the start, so that every later evaluation is held against it."""
-        done = sum(each.step == REFERENCE_STEP for each in self.folder.evaluations())
-        if done < len(self.bench.eval_sets):
+        if not self.is_evaluated(REFERENCE_STEP):
             sampler = self.bench.sampler
             policy, sampler.policy = sampler.policy, reference.load()
             list(self.evaluate(REFERENCE_STEP))
@@ -71,11 +79,18 @@ class Watch:
     @ranks.once
     def _best_so_far(self) -> float:
         record = self.folder.best / BEST_FILE
-        return json.loads(record.read_text())["pass_at_k"] if record.exists() else -1.0
+        best = read_json(record) if record.exists() else {"step": 0}
+        if not best["step"] and len(self._of_first_set()) == 1:  # the run may have started anew
+            return -1.0
+        # Its evaluation may have been graded again since.
+        same = (
+            e.pass_at.get(best.get("k", 0)) for e in self._of_first_set() if e.step == best["step"]
+        )
+        return next(filter(None, same), best.get("pass_at_k", -1.0))
 
     def levelled_off(self) -> bool:
         config, evaluations = self.config, self._of_first_set()
-        scores = [each.pass_at[1] for each in evaluations]
+        scores = [each.pass_at[1] for each in evaluations if each.pass_at]
         if stop := bool(config.patience) and levelled_off(
             scores, config.patience, config.least_gain
         ):
@@ -84,7 +99,7 @@ class Watch:
 
     def reached_goal(self) -> bool:
         goal, last = self.config.stop_at, self._of_first_set()[-1]
-        if stop := goal is not None and last.step > 0 and last.pass_at[1] >= goal:
+        if stop := goal is not None and last.step > 0 and last.pass_at.get(1, -1) >= goal:
             self.display.say(f"Stopping: pass@1 on {last.dataset} has reached {goal:.1%}")
         return stop
 
@@ -94,17 +109,21 @@ class Watch:
 
     @ranks.once
     def _warn_of_collapse(self, name: str, step: int) -> None:
-        first, *later = self.folder.history().by_set[name]
-        if not later or not step or name in self.alarmed:
+        with self.display.tolerating("The check for collapse"):
+            self._check_for_collapse(name, step)
+
+    def _check_for_collapse(self, name: str, step: int) -> None:
+        series = self.folder.history().by_set.get(name, [])
+        if len(series) < 2 or not step or name in self.alarmed or not series[0].shared(series[-1]):
             return
         planned = -(-self.config.steps // (self.config.eval_every or self.config.steps))
         if self.config.eval_every_tokens:
             planned += (self.config.total_tokens or 0) // self.config.eval_every_tokens
         looks = planned * len(self.bench.eval_sets)
-        comparison = compare(first.tally(), later[-1].tally(), looks, every_k=False)
+        comparison = series[0].compared(series[-1], looks, every_k=False)
         if comparison.fell:
             self.alarmed.add(name)
             finding = judge(comparison)
             self.display.warn(
-                f"Step {step}: collapsing on {name}. {finding.meaning} {finding.evidence}"
+                f"Step {step}: {finding.name} on {name}. {finding.meaning} {finding.evidence}"
             )

@@ -13,9 +13,8 @@ import transformers
 from outrider import ranks
 from outrider.config import EvalConfig, Protocol, SamplingConfig
 from outrider.errors import InputError
-from outrider.measure.collector import Arrivals, Collector
+from outrider.measure.collector import Arrivals, Collector, Responder
 from outrider.measure.eval_sets import EvalSet
-from outrider.measure.evaluation import Evaluation
 from outrider.models import budgets
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
@@ -69,7 +68,9 @@ class Workbench:
                 f"prompt, which takes {self.longest} tokens."
             )
         readings = [*([training] if training else []), *(each.reading for each in eval_sets)]
-        self.rewards = Rewards.for_items(config, [item for r in readings for item in r.items])
+        self.rewards = Rewards.for_items(
+            config, [item for r in readings for item in r.items], display
+        )
         for note in (note for reading in readings for note in reading.notes()):
             display.warn(note)
 
@@ -78,7 +79,7 @@ class Workbench:
         config = self.config
         obstacle = self.source.fast_path_obstacle if config.fast_path else "--no-fast-path"
         policy = Policy.load(self.source, self.hardware, fast=not obstacle, **training)
-        config.precision = self.hardware.precision
+        config.precision, config.revision = self.hardware.precision, self.source.revision
         config.cache_tokens = config.cache_tokens or max(
             self.longest,
             min(budgets.cache_tokens(policy), self.longest * config.concurrent_rollouts),
@@ -114,11 +115,15 @@ class Workbench:
         progress = self.display.add_rollouts
         return Rollouts(self.sampler, self.rewards, self.decode, key, progress, self.config.team)
 
-    def evaluate(self, number: int, step: int, folder: RunFolder, weights: str = "") -> Evaluation:
-        eval_set = self.eval_sets[number]
-        respond = partial(self.respond, self.held_out[number], eval_set.protocol)
-        collector = Collector(self.config, folder, self.rewards, self.display)
-        return collector.evaluate(eval_set, number, step, respond, weights)
+    def collector(self, number: int, step: int, folder: RunFolder) -> Collector:
+        file, items = folder.sample_file(step, number), self.eval_sets[number].reading.items
+        return Collector(self.config, folder, self.rewards, self.display, file, items)
+
+    def responder(self, number: int, weights: str = "", model: str = "") -> Responder:
+        problems = self.held_out[number]
+        respond = partial(self.respond, problems, self.eval_sets[number].protocol)
+        identity = {"weights": weights, "model": model}
+        return Responder(respond, problems, lambda place: problems[place].tokens, identity)
 
     def decode(self, completions: list[Completion]) -> list[str]:
         ids = [tuple(completion.tokens.tolist()) for completion in completions]
@@ -136,6 +141,12 @@ class Workbench:
         config = self.config.model_copy(update={"max_new_tokens": max_new_tokens})
         builder = PromptBuilder(config, self.source.tokenizer)
         problems = ProblemSet(reading, builder, self.source.context_length)
+        rows = self.source.config.get_text_config().vocab_size
+        if (token := max(p.tokens.max() for p in problems.built.values() or problems[:1])) >= rows:
+            raise InputError(
+                f"The prompts hold the token {self.source.tokenizer.decode(token)!r}, which was "
+                f"added to the tokenizer. {self.source.name} has embeddings for {rows:,} only."
+            )
         self.longest = max(self.longest, problems.longest + config.max_new_tokens)
         return problems
 

@@ -12,17 +12,7 @@ from outrider import InputError
 from outrider.cli import main
 from outrider.measure import collector
 
-PROBLEMS = [{"question": f"{i} + 1", "answer": i + 1, "data_source": "ab"[i % 2]} for i in range(6)]
-
-
-@pytest.fixture
-def evaluate(llama, tmp_path):
-    def run(out="eval", **settings):
-        usual = {"model": llama, "data": PROBLEMS, "reward": tiny.digits, "max_new_tokens": 8}
-        usual |= {"samples": 8, "split_by": "", "precision": "fp32", "device": "cpu"}
-        return outrider.evaluate(out=tmp_path / out, **usual | settings)
-
-    return run
+PROBLEMS = tiny.HELD_OUT
 
 
 def texts(folder, evaluation):

@@ -4,6 +4,7 @@ from collections import UserList
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 from safetensors.torch import load_file
@@ -15,7 +16,7 @@ from outrider.measure.evaluation import Evaluation
 from outrider.measure.tally import Tally
 from outrider.runs.storage import read_rows, read_toml
 from outrider.study.plan import read_plan
-from outrider.study.results import Outcome, Point, standing
+from outrider.study.results import Outcome, Point, change_in_reach, standing
 from outrider.study.workers import Worker
 
 METHODS = """
@@ -201,3 +202,48 @@ def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
     assert {name: each["change"] for name, each in row["at_level"]["against"].items()} == {
         "narrow": pytest.approx(1.5 / 4)
     }
+
+
+def seed_point(correct, tokens=10):
+    count = len(correct)
+    tally = Tally(list(map(str, range(count))), [1] * count, list(map(int, correct)), [0] * count)
+    evaluation = SimpleNamespace(samples=1)
+    return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), tokens, 1.0)
+
+
+@pytest.mark.parametrize("seed_spread", [0, 0.08])
+def test_a_paired_interval_covers_what_varies_between_seeds(seed_spread):
+    rng, covered, trials = np.random.default_rng(0), 0, 400
+    for _ in range(trials):
+        chances = rng.uniform(0.3, 0.6, 200)
+        first, second = (
+            [
+                seed_point(rng.random(200) < chances + rng.normal(gain, seed_spread))
+                for _ in range(3)
+            ]
+            for gain in (0, 0.1)
+        )
+        found = change_in_reach(first, second)
+        covered += abs(found["change"] - 0.1) <= found["change_margin"]
+    assert covered / trials > 0.917  # three standard errors below 95%
+    assert change_in_reach(first[:1], second)["change_margin"] is None
+    assert change_in_reach([seed_point([0] * 200, tokens=0)], second)["change_margin"] < 0.5
+
+
+def test_a_study_keeps_test_problems_and_secrets_out_and_notices_new_data(
+    study, tmp_path, commands
+):
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write('{"question": "13"}\n')
+    text = 'methods = ["grpo"]\nvllm.options.hf_token = "hunter2"'
+    file, out = (
+        study(text, seeds=1, probe_samples=2, total_tokens=900, log_groups=8),
+        tmp_path / "out",
+    )
+    outrider.run_study(file, out=out)
+    logs = list(out.rglob("rollouts.jsonl"))
+    assert logs and not any(row["prompt"] == "13" for log in logs for row in read_rows(log))
+    assert not any(b"hunter2" in path.read_bytes() for path in out.rglob("*.*") if path.is_file())
+    (tmp_path / "test.jsonl").write_text('{"question": "77"}')
+    with pytest.raises(InputError, match=r"test.jsonl \(test\) has changed"):
+        outrider.run_study(file, out=out)

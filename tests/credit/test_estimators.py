@@ -51,11 +51,19 @@ def test_verdict_estimators_ignore_the_size_of_rewards(estimator):
 
 
 @pytest.mark.parametrize("correct", range(1, 8))
-@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (-1, 1), (0.1, 0.3), (40, 90)])
-def test_graded_maxrl_is_maxrl_for_any_two_rewards(correct, wrong, right):
+@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (-1, 1)])
+def test_graded_maxrl_is_maxrl_for_binary_rewards(correct, wrong, right):
     group = group_of([right] * correct + [wrong] * (8 - correct))
     expected = [8 / correct - 1] * correct + [-1] * (8 - correct)
     np.testing.assert_allclose(GradedMaxRl().advantages(group), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("correct", range(1, 8))
+@pytest.mark.parametrize(("wrong", "right"), [(0.1, 1.3), (-40, 90)])
+def test_for_two_other_rewards_it_is_maxrl_times_their_gap(correct, wrong, right):
+    group = group_of([right] * correct + [wrong] * (8 - correct))
+    expected = np.array([8 / correct - 1] * correct + [-1] * (8 - correct)) * (right - wrong)
+    np.testing.assert_allclose(GradedMaxRl().advantages(group), expected)
 
 
 def test_reinforce_subtracts_the_moving_average_of_earlier_steps():

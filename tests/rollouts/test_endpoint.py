@@ -116,7 +116,7 @@ def test_a_key_in_the_url_is_refused(server):
 def test_against_transformers_serve(tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     model = tiny.save_model(tmp_path / "model")
-    (tmp_path / "model" / "generation_config.json").write_text('{"do_sample": true}')
+    (tmp_path / "model" / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model]
@@ -137,3 +137,28 @@ def test_against_transformers_serve(tmp_path, monkeypatch):
             process.kill()
     assert result.samples == 10
     assert 0 < result.avg < result.pass_at[10] and result.cut_off > 0
+
+
+def test_the_checkpoints_own_sampling_settings_are_switched_off(server):
+    (result,) = outrider.evaluate(**server.settings)
+    neutral = {"top_k": -1, "repetition_penalty": 1, "min_p": 0, "top_p": 1}
+    assert all(request.items() >= neutral.items() for request in server.requests)
+    assert result.caveats == []
+
+
+def test_a_server_that_refuses_them_qualifies_the_result(server, tmp_path):
+    server.fault = lambda number, body: (
+        400 if body.keys() & {"top_k", "generation_config"} else None
+    )
+    for _ in range(2):
+        (result,) = outrider.evaluate(**server.settings, out=tmp_path)
+        assert result.samples == 10 and "defaults of its own" in result.caveats[0]
+    with pytest.raises(InputError, match="400"):
+        outrider.evaluate(**server.settings, top_k=20)
+
+
+def test_another_endpoints_samples_are_not_reused(server, tmp_path):
+    outrider.evaluate(**server.settings, out=tmp_path)
+    other = {"endpoint": f"{server.settings['endpoint']}/other/v1"}
+    with pytest.raises(InputError, match="--endpoint .* was started with"):
+        outrider.evaluate(**server.settings | other, out=tmp_path)

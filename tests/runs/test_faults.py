@@ -100,7 +100,7 @@ def test_snapshots_are_kept_and_equal_exports(train, tmp_path, lora):
 
 
 def test_a_reference_anchors_kl_and_the_boundary(train, llama, model_of):
-    drifted = train("drifted", steps=6, lr=1e-2).model
+    drifted = train("drifted", steps=6, lr=1e-2, loss={"average": "sequence"}).model
     settings = SETTINGS | {"model": drifted, "eval_samples": 64, "loss": {"kl": 1}, "steps": 1}
     settings["reward"] = lambda completions: [float(c.isdigit()) for c in completions]
     own, rescued = train("own", **settings), train(reference=llama, **settings)

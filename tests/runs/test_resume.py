@@ -159,6 +159,6 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
 
 def test_a_newer_format_is_refused(train):
     config = train().path / "config.toml"
-    config.write_text(config.read_text().replace("format_version = 1", "format_version = 99"))
+    config.write_text(config.read_text().replace("format_version = 2", "format_version = 99"))
     with pytest.raises(InputError, match="format version 99"):
         train(resume=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider.config import CompareConfig
 from outrider.errors import InputError
-from outrider.measure.comparison import Comparison, compare
+from outrider.measure.comparison import Comparison
 from outrider.measure.history import History, Measured
 from outrider.measure.pass_at_k import doublings
 from outrider.measure.verdict import describe_boundary, judge
@@ -25,16 +25,12 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
     comparisons, stored = {}, []
     for a, b in pairs:
         name = " and ".join(dict.fromkeys(each.evaluation.dataset for each in (a, b)))
-        comparisons[name] = c = compare(a.tally(), b.tally(), looks=len(pairs))
+        comparisons[name] = c = a.compared(b, looks=len(pairs))
         sides = (f"{each.folder} at step {each.evaluation.step}" for each in (a, b))
         display.say(f"\n{name}: A is {next(sides)}, and B is {next(sides)}")
-        if differences := a.differences(b):
-            display.warn(
-                f"A and B were sampled under different settings: {'; '.join(differences)}."
-            )
-        if unpaired := a.evaluation.problems + b.evaluation.problems - 2 * c.problems:
-            display.warn(f"{name}: {unpaired:,} problems are in only one of the two, and left out.")
         _show(c, display)
+        for caveat in c.caveats:
+            display.warn(f"{name}: {caveat}")
         moved = {"entered": c.entered, "left": c.left}
         for verb, keys in moved.items():
             for prompt in _prompts(a, keys[:PROBLEMS_SHOWN]):
@@ -72,19 +68,26 @@ def _pairs(runs: list[str]) -> list[tuple[Measured, Measured]]:
     sides = [_open(run) for run in runs]
     if len(sides) == 1:
         history, step = sides[0]
-        ends = ((history.by_set[b.evaluation.dataset][0], b) for b in history.at(step))
+        ends = [(history.by_set[b.evaluation.dataset][0], b) for b in history.at(step)]
         if not (pairs := [(a, b) for a, b in ends if a is not b and a.shared(b)]):
-            raise InputError(f"{runs[0]} has one evaluation of its problems. Name a second.")
+            why = "".join(f" {text}" for a, b in ends[:1] if a is not b for text in a.mismatches(b))
+            raise InputError(f"{runs[0]} has one evaluation of its problems.{why} Name a second.")
         return pairs
     first, second = (history.at(step) for history, step in sides)
     if not (pairs := [(a, b) for a in first if (b := a.counterpart(second))]):
-        raise InputError(f"{runs[0]} and {runs[1]} have no problem in common.")
+        why = " ".join(first[0].mismatches(second[0]))
+        raise InputError(f"{runs[0]} and {runs[1]} have no problem in common. {why}")
     return pairs
 
 
 def _open(run: str) -> tuple[History, int | None]:
     at = None if Path(run).exists() else re.fullmatch(r"(.+)@(\d+)", run)
     history, step = RunFolder.existing(Path(at[1] if at else run)).history(), at and int(at[2])
+    if history.by_reward_alone and not history.by_set:
+        raise InputError(
+            f"{run} has no pass@k, as its rewards did not say what is correct. Run it again with "
+            f"--resume, and --verdict-from or --verdict-threshold."
+        )
     if not history.at(step):
         steps = sorted({m.evaluation.step for series in history.by_set.values() for m in series})
         advice = f"It has steps {', '.join(map(str, steps))}." if steps else "Run outrider eval."
@@ -93,5 +96,7 @@ def _open(run: str) -> tuple[History, int | None]:
 
 
 def _prompts(measured: Measured, keys: list[str]) -> list[object]:
+    if not measured.file.path.exists():  # the samples were deleted
+        return list(keys)
     offsets = dict(zip(measured.tally().keys, measured.tally().offsets, strict=True))
     return [measured.file.row_at(offsets[key])["prompt"] for key in keys]

@@ -10,7 +10,8 @@ from outrider.problems.layout import Item
 from outrider.problems.overlap import overlap
 from outrider.problems.problem_set import ProblemSet
 from outrider.problems.prompts import PromptBuilder
-from outrider.problems.reading import Reading, read_problems, read_tables, row_list
+from outrider.problems.reading import Reading, read_problems, read_split, row_list
+from outrider.problems.splits import NoTrainingSplit
 from outrider.runs.display import Display
 from outrider.runs.storage import check_new_file, write_rows
 
@@ -21,7 +22,12 @@ ROWS_NAMED = 50
 def show_data(config: DataConfig) -> Reading:
     display = Display(config.quiet)
     check_new_file(config.out)
-    reading = read_problems("data", read_tables(config.data, "train", config), config)
+    try:
+        tables = read_split(config.data, "train", config)
+    except NoTrainingSplit as refusal:
+        display.warn(f"It is read as for an evaluation. {refusal}")
+        tables = read_split(config.data, "test", config)
+    reading = read_problems("data", tables, config)
     builder = PromptBuilder(config)
     if config.model:
         from outrider.models.source import inspect_model
@@ -45,9 +51,9 @@ def show_data(config: DataConfig) -> Reading:
     )
     display.say(f"\nIts {'tests' if first.domain == 'code' else 'answer'}: {expected}")
 
-    for table in read_tables(config.eval_data, "test", config):
+    for table in read_split(config.eval_data, "test", config):
         held_out = read_problems(table.name, [table], config).items
-        seen = [item.number for item in overlap(held_out, reading.items)]
+        seen = [item.number for item in overlap(held_out, reading.items).held_out]
         rows = f" ({row_list(seen, ROWS_NAMED)})" if seen else ""
         display.say(
             f"\nOverlap: {len(seen):,} of the {len(held_out):,} problems of {table.name}{rows}."

@@ -6,17 +6,17 @@ from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from outrider import ranks
+from outrider import fingerprints, ranks
 from outrider.config import EvalConfig
 from outrider.errors import InputError
-from outrider.measure.collector import Arrivals, Collector
+from outrider.measure.collector import Arrivals, Collector, Responder
 from outrider.measure.eval_sets import EvalSet, evaluation_sets, split
 from outrider.measure.evaluation import Evaluation
-from outrider.measure.tally import content_keys
-from outrider.models.series import ADAPTER_FILE, find_series, refuse_shards
+from outrider.models.series import ADAPTER_FILE, find_series, refuse_shards, run_of
 from outrider.problems.layout import Item
+from outrider.problems.prompt_columns import without
 from outrider.problems.prompts import PromptBuilder
 from outrider.problems.reading import Reading, bulk_allocation, read_tables
 from outrider.problems.responses import (
@@ -27,11 +27,15 @@ from outrider.problems.responses import (
     text_attempt,
     unread_problem,
 )
-from outrider.report.page import write_report
+from outrider.report.closing import show_results, update_report
 from outrider.runs.display import Display
 from outrider.runs.folder import RunFolder
+from outrider.runs.inputs import check_base
 from outrider.types import Ints
 from outrider.verifiers.rewards import Rewards
+
+if TYPE_CHECKING:
+    from outrider.models.source import ModelSource
 
 
 def run_evaluation(config: EvalConfig) -> list[Evaluation]:
@@ -42,15 +46,16 @@ def run_evaluation(config: EvalConfig) -> list[Evaluation]:
     with nullcontext(config.out) if config.out else TemporaryDirectory() as out:
         folder = RunFolder(Path(out))
         with folder.claimed(config):
-            evaluations = []
+            files = []
             for evaluation in subject(config, folder, display):
-                evaluations.append(evaluation)
+                files.append(evaluation.samples_file)
                 display.evaluation(evaluation)
-            display.results(evaluations)
-            display.findings(folder.findings())
+            show_results(folder, display)
             if config.out:
-                display.say(f"The report is in {write_report([config.out])}")
-    return evaluations
+                update_report(folder, display, announce=True)
+            # As they are stored, since a later set may have withdrawn an earlier one's verdicts.
+            stored = {each.samples_file: each for each in folder.evaluations()}
+    return [stored[file] for file in files]
 
 
 def _of_models(config: EvalConfig, folder: RunFolder, display: Display) -> Iterator[Evaluation]:
@@ -59,24 +64,39 @@ def _of_models(config: EvalConfig, folder: RunFolder, display: Display) -> Itera
         if not (Path(name) / "config.json").is_file():
             refuse_shards(Path(name))
     eval_sets = evaluation_sets(config)
-    from outrider.models.source import inspect_adapter, inspect_model
     from outrider.workbench import Workbench
 
-    sources = {
-        step: inspect_adapter(Path(name), config.base_model)
-        if Path(name, ADAPTER_FILE).is_file()
-        else inspect_model(name)
-        for step, name in series.items()
-    }
+    sources = {step: _source(name, config) for step, name in series.items()}
     if config.sampler == "vllm" and len(sources) > 1:
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
         bench = Workbench(config.model_copy(), source, display, None, eval_sets)
         with bench.running():
-            weights = bench.load_policy().fingerprint()
-            folder.write_config(config)
-            yield from (bench.evaluate(n, step, folder, weights) for n in range(len(eval_sets)))
-        del bench  # before the next model loads
+            identity = bench.load_policy().fingerprint(), source.fingerprint()
+            folder.keep_verdict_rule(bench.rewards.rule, bench.rewards.fingerprint)
+            for number, each in enumerate(eval_sets):
+                collector = bench.collector(number, step, folder)
+                collector.on_accepted = partial(folder.write_config, config)
+                yield collector.evaluate(each, step, bench.responder(number, *identity))
+        del bench, collector  # before the next model loads
+
+
+def _source(name: str, config: EvalConfig) -> "ModelSource":
+    """The base under a run's adapters, and the start of its series, must be what it began from."""
+    from outrider.models.source import inspect_adapter, inspect_model
+
+    runs = (Path(each) for each in config.model if run_of(Path(each)) == Path(each).absolute())
+    starts = {RunFolder(run).settings()["model"]: run for run in runs}
+    is_adapter = Path(name, ADAPTER_FILE).is_file()
+    if not (run := run_of(Path(name)) if is_adapter else starts.get(name)):
+        if is_adapter:
+            return inspect_adapter(Path(name), config.base_model, config.revision)
+        return inspect_model(name, config.revision)
+    settings = RunFolder(run).settings()
+    revision = config.revision if config.base_model else settings.get("revision")
+    base = inspect_model(config.base_model or settings["model"], revision)
+    check_base(run, base.name, base.fingerprint(), "--base-model")
+    return inspect_adapter(Path(name), base.name, base.revision) if is_adapter else base
 
 
 def _of_endpoint(config: EvalConfig, folder: RunFolder, display: Display) -> Iterator[Evaluation]:
@@ -94,41 +114,77 @@ def _of_endpoint(config: EvalConfig, folder: RunFolder, display: Display) -> Ite
     for note in (note for each in eval_sets for note in each.reading.notes()):
         display.warn(note)
     items = [item for each in eval_sets for item in each.reading.items]
-    with closing(Rewards.for_items(config, items)) as rewards, display:
-        folder.write_config(config)
-        collector = Collector(config, folder, rewards, display)
+    if item := next(filter(builder.variables, items), None):
+        column = "tools" if "tools" in builder.variables(item) else "chat_template_kwargs"
+        raise InputError(
+            f"{item.source}, row {item.number} has {column}, which is not sent to an endpoint. "
+            f"{without(column)}"
+        )
+    with closing(Rewards.for_items(config, items, display)) as rewards, display:
+        rewards.refuse_text_alone()
+        folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         for step, endpoint in enumerate(endpoints):
             for number, each in enumerate(eval_sets):
-                yield collector.evaluate(each, number, step, partial(respond, endpoint, each))
+                items, file = each.reading.items, folder.sample_file(step, number)
+                responder = Responder(
+                    partial(respond, endpoint, each),
+                    list(map(unread_problem, items)),
+                    list(map(builder.messages, items)).__getitem__,
+                    {"weights": "", "model": fingerprints.of_data(config.endpoint, endpoint.model)},
+                    endpoint.caveats,
+                )
+                accepted = partial(folder.write_config, config)
+                collector = Collector(config, folder, rewards, display, file, items, accepted)
+                yield collector.evaluate(each, step, responder)
 
 
 def _of_responses(config: EvalConfig, folder: RunFolder, display: Display) -> Iterator[Evaluation]:
     with bulk_allocation():
-        found = _responses_by_evaluation(config, display)
+        found, score_column, caveats = _responses_by_evaluation(config, display)
     names = list(dict.fromkeys(name for _, name in found))
-    firsts = [rows[0] for problems in found.values() for rows in problems.values()]
-    graded = [first.item for first in firsts if first.scores is None]
-    with closing(Rewards.for_items(config, graded)) as rewards, display:
+    rewards: Rewards | ScoreReader
+    if score_column:
+        rewards = ScoreReader(score_column, config.verdict_threshold)
+        rewards.rule.show_on(display)
+    else:
+        firsts = [rows[0].item for problems in found.values() for rows in problems.values()]
+        rewards = Rewards.for_items(config, firsts, display)
+    with closing(rewards), display:
+        if isinstance(rewards, Rewards):
+            rewards.refuse_text_alone()
         folder.write_config(config)
+        folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         for (step, name), by_problem in sorted(found.items(), key=lambda pair: pair[0][0]):
-            problems = list(by_problem.values())[: config.limit]
-            items: list[Any] = [rows[0].item for rows in problems]
-            keys = content_keys(item.text for item in items)
-            scores = ScoreReader() if problems[0][0].scores else None
-            collector = Collector(config, folder, scores or rewards, display)
+            problems, short = _with_enough_samples(list(by_problem.values()), config)
+            items = [rows[0].item for rows in problems if isinstance(rows[0].item, Item)]
             file = folder.sample_file(step, names.index(name))
+            collector = Collector(config, folder, rewards, display, file, items)
             with display.activity(f"grading {name}"):
-                collector.store(file, keys, _attempts(problems, scores))
-            yield collector.conclude(file, keys, items, name, step, protocol={})
+                collector.store(_attempts(problems, rewards), lambda _: {"weights": ""})
+            yield collector.conclude(name, step, {}, [*caveats, *short])
+
+
+def _with_enough_samples(
+    problems: list[list[Answered]], config: EvalConfig
+) -> tuple[list[list[Answered]], list[str]]:
+    """The problems to evaluate, and a caveat if --samples has left some out."""
+    least = config.samples if "samples" in config.model_fields_set else 1
+    problems = problems[: config.limit]
+    kept = [rows for rows in problems if sum(len(row.texts) for row in rows) >= least]
+    if not kept:
+        raise InputError(f"No problem has {least} responses. Lower --samples, or leave it out.")
+    if short := len(problems) - len(kept):
+        return kept, [f"{short:,} problems have fewer than {least} samples, and were left out."]
+    return kept, []
 
 
 def _responses_by_evaluation(
     config: EvalConfig, display: Display
-) -> dict[tuple[int, str], dict[Any, list[Answered]]]:
-    """By step and set, and then by problem."""
+) -> tuple[dict[tuple[int, str], dict[Any, list[Answered]]], str | None, list[str]]:
+    """By step and set and then by problem; the column of their scores, if used; and caveats."""
     problems = Problems(config.data, config) if config.data else None
     found: dict[tuple[int, str], dict[Any, list[Answered]]] = defaultdict(lambda: defaultdict(list))
-    unread = Reading("", [])
+    unread, score_columns = Reading("", []), set[str | None]()
     for table in read_tables(config.responses, "test", config, config.response_column):
         if "step" in table.columns:  # a trainer's dumps are named after their steps
             table.label = Path(table.name).resolve().parent.name
@@ -136,8 +192,12 @@ def _responses_by_evaluation(
             reader = ResponseTable(
                 part, config, problems, config.score_column, may_trust_scores=True
             )
-            if reader.score:
-                display.say(f"{name}: taking verdicts from the column {reader.score}", once=True)
+            score_columns.add(reader.score)
+            if len(score_columns) > 1:
+                raise InputError(
+                    f"{table.name} would be graded in another way than the files before it. "
+                    f"Evaluate them apart, or give --data or --score-column for all."
+                )
             for each in reader:
                 if not isinstance(each.item, Item):
                     unread.left_out[table.name, each.item].append(each.number)
@@ -154,15 +214,15 @@ def _responses_by_evaluation(
         display.warn(note)
     if not found:
         raise InputError("No response is left.")
-    return found
+    return found, score_columns.pop(), unread.caveats()
 
 
-def _attempts(problems: list[list[Answered]], scores: ScoreReader | None) -> Arrivals:
+def _attempts(problems: list[list[Answered]], rewards: Rewards | ScoreReader) -> Arrivals:
     for place, rows in enumerate(problems):
         assert isinstance(rows[0].item, Item)
         problem = unread_problem(rows[0].item)
         replies = (reply for row in rows for reply in zip(row.texts, row.finished, strict=True))
         attempts = [text_attempt(problem, *reply) for reply in replies]
-        if scores:
-            scores.expect(attempts, [score for row in rows for score in row.scores or ()])
+        if isinstance(rewards, ScoreReader):
+            rewards.expect(attempts, [score for row in rows for score in row.scores or ()])
         yield place, attempts

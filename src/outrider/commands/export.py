@@ -13,6 +13,7 @@ from outrider.models.source import inspect_model
 from outrider.runs.checkpoints import PROGRESS_FILE, damage
 from outrider.runs.display import Display
 from outrider.runs.folder import RunFolder
+from outrider.runs.inputs import check_base
 from outrider.runs.storage import check_new_file, whole_folder
 
 
@@ -24,10 +25,15 @@ def export_checkpoint(config: ExportConfig) -> Path:
         raise InputError(f"{given} is not a checkpoint, or a run that has one.")
     if fault := damage(checkpoint):
         raise InputError(f"{checkpoint} is damaged: {fault}.")
-    settings = RunFolder.existing(checkpoint.resolve().parent.parent).settings()
+    run = checkpoint.resolve().parent.parent
+    settings = RunFolder.existing(run).settings()
+    revision = None if config.base_model else settings.get("revision")
+    base = inspect_model(config.base_model or settings["model"], revision)
+    if settings["lora"]["rank"]:
+        check_base(run, base.name, base.fingerprint(), "--base-model")
     transformers.logging.disable_progress_bar()
     policy = Policy.load(
-        inspect_model(settings["model"]),
+        base,
         Hardware(CPU, torch.float32),
         fast=False,
         train=True,

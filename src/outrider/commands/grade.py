@@ -32,17 +32,18 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         for problem in [unread_problem(each.item)]
         for text, finished in zip(each.texts, each.finished, strict=True)
     ]
-    with closing(Rewards.for_items(config, items)) as rewards:
+    with closing(Rewards.for_items(config, items, display)) as rewards:
         grades = iter(rewards.grade(attempts) if attempts else [])
+        judged = rewards.settle()
 
     rows, counts, ungraded = [], Counter[str](), defaultdict(list)
     for reader, each in answered:
         if isinstance(each.item, Item):
-            results = [_fields(next(grades)) for _ in each.texts]
+            results = [_fields(next(grades), judged) for _ in each.texts]
         else:
             results = [UNSCORED] * max(len(each.texts), 1)
             ungraded[reader.table.name, each.item].append(each.number)
-        counts.update(str(result["verdict"]) for result in results)
+        counts.update(str(result["verdict"] or "with no verdict") for result in results)
         several = len(results) > 1 or isinstance(each.row.get(reader.response or ""), list)
         chat = len(results) == 1 and several and each.row[reader.response or ""] != each.texts
         added = (
@@ -66,9 +67,10 @@ def grade_responses(config: GradeConfig) -> list[Row]:
     return rows
 
 
-def _fields(grade: Grade) -> Row:
+def _fields(grade: Grade, judged: bool) -> Row:
     if not math.isfinite(grade.reward):
         return UNSCORED
     verdict = grade.verdict
-    fields = verdict.correct, verdict.outcome, verdict.error_class, grade.reward
+    stated = (verdict.correct, verdict.outcome) if judged else (None, None)
+    fields = *stated, verdict.error_class, grade.reward
     return dict(zip(UNSCORED, fields, strict=True)) | dict(grade.extras)

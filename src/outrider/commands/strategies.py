@@ -16,7 +16,10 @@ from outrider.workshop import Workshop
 def run_discovery(config: StrategiesConfig, folder: RunFolder) -> Repertoire:
     display = Display(config.quiet)
     bench = Workbench(
-        config, inspect_model(config.model), display, read_training(config.data, config)
+        config,
+        inspect_model(config.model, config.revision),
+        display,
+        read_training(config.data, config),
     )
     with bench.running():
         workshop = Workshop(bench, FrozenBase(bench.load_policy(config.temperature)), folder)

@@ -3,17 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 from filelock import FileLock, Timeout
 
 from outrider.config import StudyConfig
+from outrider.credentials import split_secrets
 from outrider.errors import InputError
 from outrider.report.study import write_study
 from outrider.runs.display import Display
 from outrider.runs.interrupts import Interrupts
-from outrider.runs.storage import FORMAT_VERSION, write_whole
+from outrider.runs.storage import FORMAT_VERSION, read_toml, write_whole
 from outrider.settings import Values
 from outrider.study.jobs import Job
 from outrider.study.plan import Design, Entry, read_plan
@@ -21,6 +24,7 @@ from outrider.study.results import level_of, merit, read_course, standing, summa
 from outrider.study.workers import Workers
 
 STUDY_FILE, SUMMARY_FILE = "study.toml", "summary.json"
+BEGUN_FILE = "begun-in-format"
 
 
 def run_study(config: StudyConfig) -> list[dict[str, Any]]:
@@ -30,12 +34,12 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
         raise InputError(f"{out} is not empty. Choose another --out.")
     try:
         with FileLock(out / ".lock", timeout=0), Interrupts():
-            write_whole(out / STUDY_FILE, path.read_text(encoding="utf-8-sig"))
+            in_format_1 = _store_design(path, out)
             with closing(Workers(out, config.workers, display)) as workers:
                 rows = [
                     {"task": task, "format_version": FORMAT_VERSION} | row
                     for task in design.tasks
-                    for row in _Contest(design, task, entries, workers).rows()
+                    for row in _Contest(design, task, entries, workers, in_format_1).rows()
                 ]
             write_whole(out / SUMMARY_FILE, json.dumps(rows))
             write_study(rows, out, display)
@@ -46,13 +50,25 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
     return rows
 
 
+def _store_design(path: Path, out: Path) -> bool:
+    """Returns whether the study was begun in format version 1, which did not say so."""
+    if not (out / BEGUN_FILE).exists():
+        write_whole(out / BEGUN_FILE, str(1 if (out / STUDY_FILE).exists() else FORMAT_VERSION))
+    public, secret = split_secrets(read_toml(path))
+    text = tomli_w.dumps(public) if secret else path.read_text(encoding="utf-8-sig")
+    write_whole(out / STUDY_FILE, text)
+    return (out / BEGUN_FILE).read_text() == "1"
+
+
 class _Contest:
     """The methods on one task. One that fails drops out, unless it is the baseline."""
 
-    def __init__(self, design: Design, task: str, entries: list[Entry], workers: Workers) -> None:
+    def __init__(
+        self, design: Design, task: str, entries: list[Entry], workers: Workers, in_format_1: bool
+    ) -> None:
         self.entries = {entry.method: entry for entry in entries if entry.task == task}
         self.baseline, self.share = self.entries[design.baseline or ""], design.level
-        self.workers, self.out = workers, workers.out
+        self.workers, self.out, self.in_format_1 = workers, workers.out, in_format_1
         self.failures: dict[str, str] = {}
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -101,7 +117,10 @@ class _Contest:
 
     def _run(self, jobs: dict[str, list[Job]]) -> dict[str, list[Job]]:
         """Those of the methods that succeed."""
-        failed = self.workers.run([job for each in jobs.values() for job in each])
+        flat = [job for each in jobs.values() for job in each]
+        for job in flat:
+            job.in_format_1 = self.in_format_1
+        failed = self.workers.run(flat)
         for method, each in jobs.items():
             if why := next(filter(None, map(failed.get, each)), None):
                 self.failures[method] = why

@@ -7,13 +7,13 @@ pass@k can still gain.
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat
 
-from outrider.config import Share, TrainConfig
-from outrider.credit.estimators import WReinforce
+from outrider.config import Count, Share, TrainConfig
+from outrider.credit.estimators import BY_TOKEN, WReinforce
 from outrider.errors import InputError
 from outrider.part import Panels, Part
 from outrider.types import Floats, Group
@@ -36,13 +36,15 @@ def gate_weights(
 class Bbg(Part):
     """Train on the problems at the edge of what the model can solve."""
 
-    k: PositiveInt = 16
+    k: Count = 16
     """The k of the pass@k to protect."""
     threshold: Share = 0.01
     """A problem is gated if its utility is below this share of the sum over all outcomes."""
     positive: NonNegativeFloat = 0.3
     """A correct rollout's advantage in the W-REINFORCE base, if no estimator is named."""
 
+    defaults: ClassVar[dict[str, Any]] = BY_TOKEN
+    needs_verdicts: ClassVar[bool] = True
     trains_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {"BBG: gated problems": ("groups", {"gated_groups": "gated"})}
     _group_size: int = 0

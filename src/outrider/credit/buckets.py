@@ -1,6 +1,6 @@
 """Training on chosen accuracy buckets only, as the BBG paper does to show what each one teaches."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -20,6 +20,8 @@ class Buckets(Part):
     """The lowest accuracy that is trained on."""
     highest: Accuracy = 0.5
     """The highest accuracy that is trained on."""
+
+    needs_verdicts: ClassVar[bool] = True
 
     def prepare(self, config: TrainConfig) -> None:
         if self.lowest > self.highest:

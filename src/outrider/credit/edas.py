@@ -57,6 +57,7 @@ class Edas(Part):
     kappa: float = Field(default=2.0, gt=1)
     """No advantage changes by more than its own size over this."""
 
+    needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "EDAS: groups stuck on one error": ("share", {"stuck_on_one_error": "stuck"})
     }

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from outrider.config import TrainConfig
+from outrider.config import Count, TrainConfig
 from outrider.errors import InputError
 from outrider.part import Panels, Part
 from outrider.types import Batch, Completion, Example, Group, Ints, Metrics
@@ -22,11 +22,12 @@ class Rehearsal(Part):
 
     weight: PositiveFloat = 0.1
     """Of the rehearsed solutions' mean log-likelihood per token, beside the method's loss."""
-    count: PositiveInt = 2
+    count: Count = 2
     """Solutions rehearsed in a step, for each of its prompts."""
     kept: PositiveInt = 8
     """A problem's first so many distinct solutions are kept."""
 
+    needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "Rehearsal: what is remembered": (
             "count",

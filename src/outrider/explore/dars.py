@@ -7,9 +7,7 @@ rollouts, until their total reaches a target.
 import math
 from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveInt
-
-from outrider.config import TrainConfig
+from outrider.config import Count, TrainConfig
 from outrider.credit.estimators import DrGrpo, Grpo
 from outrider.errors import InputError
 from outrider.part import Panels, Part, Step
@@ -38,15 +36,16 @@ class Dars(Part):
 
     schedule: Schedule = "hw"
     """Equal treatment of hard problems, hardness weighted, or the cap for all as a control."""
-    cap: PositiveInt | None = None
+    cap: Count | None = None
     """The most rollouts for a problem; by default 64 for hw, else 32."""
-    final_cap: PositiveInt | None = None
+    final_cap: Count | None = None
     """The cap moves evenly to this by the last step, to turn from pass@k to pass@1."""
     std: bool | None = None
     """Allocate for advantages that are divided by the std; by default, only with grpo."""
 
     # A mean per group would undo the extra rollouts.
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
+    needs_verdicts: ClassVar[bool] = True
     drops_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "DARS: depth": ("rollouts per problem", {"rollouts_per_prompt": "mean"})

@@ -1,10 +1,10 @@
 """DAPO: dynamic sampling, a higher upper clip, and a soft length penalty."""
 
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import Field
 
 from outrider.config import Share, TrainConfig
 from outrider.part import Panels, Part, Step
@@ -14,12 +14,13 @@ from outrider.types import Floats, Group, Request
 class Dapo(Part):
     """Draw more problems until the step is full of mixed groups."""
 
-    refills: NonNegativeInt = 4
+    refills: Annotated[int, Field(ge=0, le=1000)] = 4
     """The most extra rounds of problems in a step. After them it trains on what it has."""
     penalty_zone: Share = 0.2
     """Over this last share of the length limit, the reward falls by up to 1; 0 for no penalty."""
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token", "clip_high": 0.28}}
+    needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "DAPO: the cost of refilling": (
             "rollouts",

@@ -1,7 +1,8 @@
 """A second round for the problems that the first did not solve."""
 
-from pydantic import PositiveInt
+from typing import ClassVar
 
+from outrider.config import Count
 from outrider.part import Part, Step
 from outrider.types import Group, Request
 
@@ -9,8 +10,10 @@ from outrider.types import Group, Request
 class SecondChance(Part):
     """More rollouts for all-wrong groups, and for no others."""
 
-    rollouts: PositiveInt | None = None
+    rollouts: Count | None = None
     """How many to add; by default the group size."""
+
+    needs_verdicts: ClassVar[bool] = True
 
     def most_rollouts(self, group_size: int) -> float:
         return group_size + (self.rollouts or group_size)

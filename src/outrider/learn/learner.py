@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outrider import ranks
 from outrider.config import TrainConfig
-from outrider.errors import InputError
+from outrider.errors import Diverged, InputError
 from outrider.learn.logprobs import OutputLayer
 from outrider.learn.losses import kl_estimate
 from outrider.learn.micro_batches import MicroBatch, micro_batches
@@ -28,6 +28,9 @@ from outrider.types import Batch, Completion, Example, Floats, Metrics
 _TOKEN = np.zeros(1, np.int32)
 IDLE = Example(_TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN)
 """What a rank runs when it is short of work. It has no weight."""
+LARGEST_FALL, PROBES = 4.0, 8
+"""A step has wrecked the model if its own rollouts then lose so many nats a token, in the median
+of so many. A sound step costs them hundredths."""
 Logprobs = dict[Example, Floats]
 
 
@@ -68,6 +71,8 @@ class Learner:
         for minibatch in minibatches * self.config.epochs:
             losses.append(self.accumulate(minibatch, batch.divisor / len(parts), anchors))
             norms.append(self.optimizer.step(lr))
+        if any(np.isfinite(norms)):
+            self._check_for_divergence(list(chain.from_iterable(minibatches)), anchors.old)
         # With nothing to train, one sequence still shows whether sampler and learner agree.
         lone = _our_share([e for part in candidates[:1] for e in part[:1]])
         finite = [norm for norm in norms if np.isfinite(norm)]
@@ -94,6 +99,21 @@ class Learner:
             states, output = self._forward(batch, policy or self.policy)
             scores |= _by_example(batch, output.logprobs(states, batch))
         return scores
+
+    def _check_for_divergence(self, examples: list[Example], old: Logprobs) -> None:
+        """Ruined weights may be finite, so they are tried on what they have just learnt from."""
+
+        def fall(probes: list[Example]) -> float:
+            new = self.score(probes)
+            ours = [np.nan_to_num(np.mean(old[e] - new[e]), nan=np.inf) for e in probes]
+            falls = list(chain.from_iterable(ranks.gather(ours)))
+            return float(np.median(falls)) * min(self.config.temperature, 1)
+
+        if fall(examples[:1]) < LARGEST_FALL / 8:  # most steps cost this one sequence alone
+            return
+        if (nats := fall(examples[:: max(1, len(examples) // PROBES)])) > LARGEST_FALL:
+            how = f"fell by {nats:.3g} nats a token" if nats < 1e30 else "is no longer finite"
+            raise Diverged(f"The log-probability of the step's own rollouts {how}.")
 
     def _forward(self, batch: MicroBatch, policy: Policy) -> tuple[Tensor, OutputLayer]:
         states = policy.run(lambda: batch.states(policy))

@@ -7,7 +7,10 @@ from outrider.types import Group
 EIGHTHS = 8
 
 
-def totals_by_accuracy(groups: Sequence[Group], values: Sequence[float]) -> list[float]:
+def totals_by_accuracy(groups: Sequence[Group], values: Sequence[float]) -> list[float] | None:
+    """None without verdicts."""
+    if not all(group.has_verdicts for group in groups):
+        return None
     totals: list[float] = [0] * (EIGHTHS + 1)
     for group, value in zip(groups, values, strict=True):
         bucket = round(EIGHTHS * group.successes / len(group))

@@ -1,6 +1,7 @@
 """Two evaluations, problem by problem."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,6 +28,8 @@ class Comparison:
     entered_by_noise: float
     left_by_noise: float
     """How many of those to expect if both were samples of one model."""
+    caveats: list[str] = field(default_factory=list)
+    """Whatever qualifies it, in whole sentences."""
 
     @property
     def top(self) -> int:
@@ -46,31 +49,50 @@ class Comparison:
         return min(k for k in moved if k > last_lead)
 
 
-def pair(a: Tally, b: Tally) -> tuple[Ints, Ints]:
-    """The places in each of the problems that they share."""
+def same_text(a: Tally, b: Tally) -> list[tuple[int, int]]:
+    """The places in each of the problems that both have."""
     in_b = {key: place for place, key in enumerate(b.keys)}
-    places = [(place, in_b[key]) for place, key in enumerate(a.keys) if key in in_b]
+    return [(place, in_b[key]) for place, key in enumerate(a.keys) if key in in_b]
+
+
+def differ(ours: list[str | None], theirs: list[str | None], i: int, j: int) -> bool:
+    """Whether two fingerprints are both known, and not the same."""
+    return bool(ours and theirs and ours[i] and theirs[j] and ours[i] != theirs[j])
+
+
+def pair(a: Tally, b: Tally) -> tuple[Ints, Ints]:
+    """The places in each of the problems that they share, with the same answers and tests."""
+    places = [
+        (i, j)
+        for i, j in same_text(a, b)
+        if not (differ(a.answers, b.answers, i, j) or differ(a.checks, b.checks, i, j))
+    ]
     first, second = np.array(places, dtype=int).reshape(-1, 2).T
     return first, second
+
+
+def on_shared_problems(tallies: Sequence[Tally]) -> list[Tally]:
+    """Each on the problems that all of them share, in one order."""
+    common = tallies[0]
+    for other in tallies[1:]:
+        common = common.only(pair(common, other)[0])
+    return [each.only(pair(common, each)[1]) for each in tallies]
 
 
 def compare(a: Tally, b: Tally, looks: int = 1, every_k: bool = True) -> Comparison:
     """`looks` is how many such comparisons share one 5% chance of a false alarm."""
     in_a, in_b = pair(a, b)
+    a, b = a.only(in_a), b.only(in_b)
     top = min(*a.samples, *b.samples)
     tested = doublings(top)
     ks = list(range(1, top + 1)) if every_k else tested
-    before, after = a.pass_at(ks)[in_a], b.pass_at(ks)[in_b]
+    before, after = a.pass_at(ks), b.pass_at(ks)
     differences, steps = after - before, np.array(ks) / top
     columns = [ks.index(k) for k in tested]
     change = differences[:, columns].mean(0)
     noise = paired_margin(differences[:, columns], steps[columns], 0.05 / (len(tested) * looks))
 
-    n_a, c_a, n_b, c_b = (
-        np.array(counts)[places]
-        for tally, places in ((a, in_a), (b, in_b))
-        for counts in (tally.samples, tally.correct)
-    )
+    n_a, c_a, n_b, c_b = map(np.array, (a.samples, a.correct, b.samples, b.correct))
     return Comparison(
         problems=len(in_a),
         before=dict(zip(ks, before.mean(0).tolist(), strict=True)),
@@ -78,8 +100,8 @@ def compare(a: Tally, b: Tally, looks: int = 1, every_k: bool = True) -> Compari
         margin=dict(zip(ks, paired_margin(differences, steps).tolist(), strict=True)),
         rose=np.array(tested)[change > noise].tolist(),
         fell=np.array(tested)[change < -noise].tolist(),
-        entered=[a.keys[i] for i in in_a[(c_a == 0) & (c_b > 0)]],
-        left=[a.keys[i] for i in in_a[(c_a > 0) & (c_b == 0)]],
+        entered=[a.keys[i] for i in np.flatnonzero((c_a == 0) & (c_b > 0))],
+        left=[a.keys[i] for i in np.flatnonzero((c_a > 0) & (c_b == 0))],
         entered_by_noise=float(_all_on_one_side(c_a + c_b, n_b, n_a).sum()),
         left_by_noise=float(_all_on_one_side(c_a + c_b, n_a, n_b).sum()),
     )

@@ -8,7 +8,7 @@ from typing import Any
 from outrider.types import Metrics
 
 WATCHED = (
-    *("cut_off", "no_answer", "all_wrong", "all_correct", "logprob_gap"),
+    *("cut_off", "no_answer", "all_wrong", "all_correct", "unjudged", "logprob_gap"),
     *("rollouts", "unscored_rollouts", "trained_rollouts", "discarded_updates"),
     "rehearsal/rehearsed",
 )
@@ -48,6 +48,10 @@ class Diagnostics:
         if m["unscored_rollouts"]:
             finding = f"{self.recent[-1]['unscored_rollouts']} rollouts had a reward of None or NaN"
             yield "unscored", f"{finding}, or an infinite one, and were left out. Check --reward."
+        if m["unjudged"]:
+            finding = f"the reward that gives verdicts did not apply to {m['unjudged']:.0%} of"
+            advice = "To use another for those, name both in --verdict-from."
+            yield "unjudged", f"{finding} rollouts, which count as not correct. {advice}"
         fresh = m["trained_rollouts"] - m["rehearsal/rehearsed"]
         if fresh < LITTLE_SIGNAL * (m["rollouts"] - m["unscored_rollouts"]):
             finding = f"{1 - fresh / m['rollouts']:.0%} of rollouts gave no signal"
@@ -65,6 +69,8 @@ class Diagnostics:
     def _cure(self, m: Metrics) -> str:
         if self.settings["group_size"] == 1:
             return "Raise --group-size."
+        if self.recent[-1]["accuracy"] is None:
+            return "Most groups get one reward throughout: check --reward, or raise --group-size."
         if m["all_correct"] > m["all_wrong"]:
             return "Most problems are solved every time: use harder --data."
         other_method = "" if "dars" in self.parts else " or try --method dars"

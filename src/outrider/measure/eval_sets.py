@@ -3,20 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.config import EvalConfig, Protocol, SamplingConfig, TrainConfig
 from outrider.errors import InputError, did_you_mean
 from outrider.problems.columns import cell, find
 from outrider.problems.files import Rows
-from outrider.problems.reading import Reading, read_problems, read_tables
+from outrider.problems.layout import Item
+from outrider.problems.reading import Reading, read_problems, read_split
 from outrider.problems.sources import Table
 from outrider.settings import plain_values
 
 PROMPTING = (
-    *("instruction", "system_prompt", "few_shot", "chat_template", "thinking", "template_options"),
-    "reward",
+    "instruction",
+    "system_prompt",
+    "few_shot",
+    "chat_template",
+    "thinking",
+    "template_options",
 )
 
 
@@ -25,10 +30,14 @@ class EvalSet:
     name: str
     reading: Reading
     protocol: Protocol
+    sources: list[Table] = field(default_factory=list)
+    """The tables that it was taken from, whole."""
+    all_items: list[Item] = field(default_factory=list)
+    """With those past the limit."""
+    caveats: list[str] = field(default_factory=list)
 
     def conditions(self, config: SamplingConfig) -> dict[str, Any]:
         values = plain_values(config)
-        values["reward"] = [reference.rpartition(":")[2] for reference in values["reward"]]
         prompting = {key: values.get(key) for key in PROMPTING}
         return self.protocol.model_dump(exclude={"samples", "limit"}) | prompting
 
@@ -62,13 +71,16 @@ def split(table: Table, config: SamplingConfig) -> dict[str, Table]:
 
 def _read(sources: Sequence[Any], config: SamplingConfig, usual: list[Protocol]) -> list[EvalSet]:
     named: dict[str, list[Table]] = {}
+    whole: dict[str, list[Table]] = {}
     for source in sources:
-        found = defaultdict(list)
-        for table in read_tables([source], "test", config):
+        found, origins = defaultdict(list), defaultdict(list)
+        for table in read_split([source], "test", config):
             for name, part in split(table, config).items():
                 found[name].append(part)
+                origins[name].append(table)
         for name, tables in found.items():
-            named[f"{name}-{len(named) + 1}" if name in named else name] = tables
+            unique = f"{name}-{len(named) + 1}" if name in named else name
+            named[unique], whole[unique] = tables, origins[name]
     keys = {name: _as_key(name) for name in named}
     own = {_as_key(name): protocol for name, protocol in config.sets.items()}
     for key in own.keys() - keys.values():
@@ -82,9 +94,8 @@ def _read(sources: Sequence[Any], config: SamplingConfig, usual: list[Protocol])
         changes = own.get(keys[name], Protocol()).model_dump(exclude_none=True)
         for protocol in (each.model_copy(update=changes) for each in usual):
             label = f"{name} T={protocol.temperature:g}" if len(usual) > 1 else name
-            sets[label] = EvalSet(
-                label, replace(reading, items=reading.items[: protocol.limit]), protocol
-            )
+            limited = replace(reading, items=reading.items[: protocol.limit])
+            sets[label] = EvalSet(label, limited, protocol, whole[name], reading.items)
     return list(sets.values())
 
 

@@ -1,12 +1,12 @@
 """A model's result on one set of problems."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from outrider.measure.intervals import share_interval
-from outrider.measure.tally import Tally
+from outrider.measure.tally import FAILURES, Tally
 
 Interval = tuple[float, float]
 
@@ -19,12 +19,12 @@ class Evaluation:
     samples: int
     """The fewest that any problem has."""
     pass_at: dict[int, float]
-    """For every k up to `samples`."""
+    """For every k up to `samples`. It is empty if the rewards gave no verdicts."""
     pass_at_interval: dict[int, Interval]
     """95%, over problems, as are the other intervals."""
-    avg: float
+    avg: float | None
     """avg@n, the mean share of correct samples, which is also pass@1."""
-    avg_interval: Interval
+    avg_interval: Interval | None
     majority: float | None
     """Of a vote among equivalent answers; None where answers are not comparable, as with code."""
     majority_interval: Interval | None
@@ -36,6 +36,10 @@ class Evaluation:
     protocol: dict[str, Any]
     """The settings that must agree for two evaluations to be comparable."""
     samples_file: str
+    reward: float | None = None
+    """The mean."""
+    caveats: list[str] = field(default_factory=list)
+    """Whatever qualifies the result, in whole sentences."""
 
     @property
     def when(self) -> str:
@@ -48,7 +52,9 @@ class Evaluation:
         majority, *curve = values.mean(0).tolist()
         vote_interval, *intervals = zip(low.tolist(), high.tolist(), strict=True)
         labels |= {name: count / sum(tally.samples) for name, count in tally.failures.items()}
-        return cls(
+        rewards = [reward for reward in tally.rewards if reward is not None]
+        evaluation = cls(
+            reward=float(np.mean(rewards)) if rewards else None,
             problems=len(tally.keys),
             samples=len(curve),
             pass_at=dict(enumerate(curve, 1)),
@@ -59,6 +65,20 @@ class Evaluation:
             majority_interval=vote_interval if votes else None,
             **labels,
         )
+        return evaluation if tally.has_verdicts else evaluation.without_verdicts()
+
+    def without_verdicts(self) -> "Evaluation":
+        absent: dict[str, Any] = dict.fromkeys(
+            ("avg", "avg_interval", "majority", "majority_interval")
+        )
+        return replace(self, pass_at={}, pass_at_interval={}, **absent)
+
+    def on(self, tally: Tally) -> "Evaluation":
+        """On some of its problems. The four shares of failures stay those of all."""
+        labels = {"step", "dataset", "protocol", "samples_file", "caveats"}
+        own = {name: value for name, value in vars(self).items() if name in labels}
+        shares: dict[str, Any] = {name: getattr(self, name) for name in FAILURES}
+        return replace(self.of(tally, self.majority is not None, **own), **shares)
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Evaluation":

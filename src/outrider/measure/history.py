@@ -1,15 +1,28 @@
 """The evaluations of a run, in relation to each other."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.measure.comparison import Comparison, compare, pair
+from outrider.measure.comparison import (
+    Comparison,
+    compare,
+    differ,
+    on_shared_problems,
+    pair,
+    same_text,
+)
 from outrider.measure.evaluation import Evaluation
-from outrider.measure.tally import Tally
 from outrider.measure.verdict import Finding, judge
 from outrider.runs.samples import SampleFile
+
+GRADING = (
+    *("reward", "reward_weights", "verdict_from", "verdict_threshold", "score_column"),
+    *("reward_code", "verifier_revision", "code"),
+)
+"""The keys of a protocol that say how responses were graded. The others are of sampling."""
 
 
 class Measured:
@@ -24,11 +37,48 @@ class Measured:
         return len(pair(self.tally(), other.tally())[0])
 
     def differences(self, other: "Measured") -> list[str]:
-        """In how the two were sampled. Responses from a file have no known protocol."""
+        """The keys on which the two protocols disagree. Responses from a file have few."""
         ours, theirs = self.evaluation.protocol, other.evaluation.protocol
-        keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+        return [key for key in ours if key in theirs and ours[key] != theirs[key]]
+
+    def compared(self, later: "Measured", looks: int = 1, every_k: bool = True) -> Comparison:
+        comparison = compare(self.tally(), later.tally(), looks, every_k)
+        return replace(comparison, caveats=self.caveats(later))
+
+    def caveats(self, other: "Measured") -> list[str]:
+        """Whatever qualifies a comparison of the two."""
+        ours, theirs = self.evaluation.caveats, other.evaluation.caveats
+        own = [text if text in theirs else f"In the first: {text}" for text in ours]
+        own += [f"In the second: {text}" for text in theirs if text not in ours]
+        return [*own, *self._of_protocols(other), *self.mismatches(other)]
+
+    def mismatches(self, other: "Measured") -> list[str]:
+        """How the problems of the two differ."""
+        a, b = self.tally(), other.tally()
+        if not (a.keys and b.keys):
+            return ["The counts by problem were deleted, so the two cannot be compared."]
+        both, shared = same_text(a, b), pair(a, b)
+        lone = len(a.keys) + len(b.keys) - 2 * len(both)
+        rekeyed = len(both) - len(shared[0])
+        changed = sum(differ(a.columns, b.columns, i, j) for i, j in zip(*shared, strict=True))
+        counted = {
+            "are in only one of the two, and left out": lone,
+            "have another answer key or other tests in the two, and are left out": rekeyed,
+            "differ in columns that the reward may read": changed,
+        }
+        return [f"{count:,} problems {what}." for what, count in counted.items() if count]
+
+    def _of_protocols(self, other: "Measured") -> list[str]:
+        ours, theirs = self.evaluation.protocol, other.evaluation.protocol
+        found: dict[str, list[str]] = {"sampled": [], "graded": []}
+        for key in self.differences(other):
+            text = f"{key.replace('_', '-')} {ours[key]!r:.60} against {theirs[key]!r:.60}"
+            text = "the reward's code differs" if key == "reward_code" else text
+            found["graded" if key in GRADING else "sampled"].append(text)
         return [
-            f"{key.replace('_', '-')} {ours[key]!r:.60} against {theirs[key]!r:.60}" for key in keys
+            f"The two were {done} under different settings: {'; '.join(texts)}."
+            for done, texts in found.items()
+            if texts
         ]
 
     def counterpart(self, others: list["Measured"]) -> "Measured | None":
@@ -38,6 +88,25 @@ class Measured:
 
         best = max(others, key=likeness, default=None)
         return best if best and self.shared(best) else None
+
+
+def comparable(series: Sequence[Measured]) -> list[Evaluation]:
+    """The evaluations on the problems that all of them share; none if there are no such."""
+    tallies = on_shared_problems([each.tally() for each in series])
+    if not tallies[0].keys:
+        return []
+    return [
+        m.evaluation if len(tally.keys) == m.evaluation.problems else m.evaluation.on(tally)
+        for m, tally in zip(series, tallies, strict=True)
+    ]
+
+
+class Summary(NamedTuple):
+    """A set's first and last evaluation on their shared problems, or else its last alone."""
+
+    evaluations: list[Evaluation]
+    caveats: list[str]
+    on_all_problems: bool = True
 
 
 class Trend(NamedTuple):
@@ -63,8 +132,11 @@ class Trend(NamedTuple):
 class History:
     def __init__(self, evaluations: list[Evaluation], folder: Path) -> None:
         self.by_set: dict[str, list[Measured]] = {}
+        self.by_reward_alone: dict[str, list[Measured]] = {}
+        """The evaluations that have no verdicts, and so no pass@k."""
         for evaluation in sorted(evaluations, key=lambda each: each.step):
-            self.by_set.setdefault(evaluation.dataset, []).append(Measured(evaluation, folder))
+            sets = self.by_set if evaluation.pass_at else self.by_reward_alone
+            sets.setdefault(evaluation.dataset, []).append(Measured(evaluation, folder))
 
     def at(self, step: int | None) -> list[Measured]:
         """Each set's evaluation at that step, or else its last."""
@@ -83,13 +155,25 @@ class History:
                 found[name] = first, later
         looks = sum(len(later) for _, later in found.values())
         return {
-            name: Trend(first, later, list(_against(first.tally(), later, looks)))
+            name: Trend(first, later, [first.compared(m, looks, every_k=False) for m in later])
             for name, (first, later) in found.items()
         }
 
     def findings(self) -> dict[str, Finding]:
         return {name: trend.finding for name, trend in self.trends().items()}
 
-
-def _against(first: Tally, later: list[Measured], looks: int) -> Iterator[Comparison]:
-    return (compare(first, each.tally(), looks, every_k=False) for each in later)
+    def summaries(self) -> list[Summary]:
+        found = []
+        for first, *later in (*self.by_set.values(), *self.by_reward_alone.values()):
+            last = later[-1] if later else first
+            if not later:
+                found.append(Summary([last.evaluation], last.evaluation.caveats))
+            elif ends := comparable([first, last]):
+                whole = ends[0] is first.evaluation and ends[1] is last.evaluation
+                found.append(Summary(ends, first.caveats(last), whole))
+            else:
+                when = first.evaluation.when, last.evaluation.when
+                apart = "No change is shown, as {} and {} share no problem.".format(*when)
+                caveats = [*last.evaluation.caveats, apart, *first.mismatches(last)]
+                found.append(Summary([last.evaluation], caveats))
+        return found

@@ -1,5 +1,7 @@
 """Intervals over problems. Rows are problems, and each column gets its own interval."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from outrider.types import Floats
@@ -31,8 +33,29 @@ def paired_margin(differences_PK: Floats, steps_K: Floats, level: float = 0.05) 
     """
     from scipy.special import stdtrit
 
-    count, mean = len(differences_PK), differences_PK.mean(0)
-    if count < 2:
-        return np.full_like(mean, 2.0)
+    if (count := len(differences_PK)) < 2:
+        return np.full_like(differences_PK.mean(0), 2.0)
+    return stdtrit(count - 1, 1 - level / 2) * np.sqrt(_paired_variance(differences_PK, steps_K))
+
+
+def margin_over_seeds(differences_P1: Floats, step: float, *sides: Sequence[float]) -> float | None:
+    """Half the width of a 95% interval over both problems and training seeds.
+
+    `differences_P1` are of means over seeds, and each of `sides` has one mean for each seed of a
+    method. The variances add up, with Satterthwaite's degrees of freedom. One seed gives None.
+    """
+    from scipy.special import stdtrit
+
+    if min(map(len, (differences_P1, *sides))) < 2:
+        return None
+    of_problems = float(_paired_variance(differences_P1, np.array([step]))[0])
+    variances = np.array([of_problems, *(np.var(each, ddof=1) / len(each) for each in sides)])
+    counts = np.array([len(each) for each in (differences_P1, *sides)])
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    return float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
+
+
+def _paired_variance(differences_PK: Floats, steps_K: Floats) -> Floats:
+    mean = differences_PK.mean(0)
     squares = ((differences_PK - mean) ** 2).sum(0) + steps_K + mean**2
-    return stdtrit(count - 1, 1 - level / 2) * np.sqrt(squares / count**2)
+    return squares / len(differences_PK) ** 2

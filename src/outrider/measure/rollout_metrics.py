@@ -11,6 +11,12 @@ from outrider.measure.buckets import totals_by_accuracy
 from outrider.rollouts.stage import Rollouts
 from outrider.types import Group, Metrics, Rollout
 
+BY_VERDICT = (
+    *("accuracy", "all_wrong", "all_correct", "unjudged", "error_entropy", "stuck_on_one_error"),
+    *("groups_by_accuracy", "rollouts_by_accuracy", "advantage_by_accuracy"),
+)
+"""The metrics that are null in a run without verdicts."""
+
 
 def every_rollout(groups: Sequence[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts + group.unscored]
@@ -28,7 +34,8 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
     """Counts cover every round. Means cover first rounds, since later ones favour hard problems."""
     sampled, first = every_rollout(stage.groups), every_rollout(stage.first_rounds)
     scored = [group for group in stage.first_rounds if group.rollouts]
-    errors = [surprisals(classes) for g in scored if len(classes := g.error_classes) > 1]
+    judged = [group for group in scored if group.has_verdicts]
+    errors = [surprisals(classes) for g in judged if len(classes := g.error_classes) > 1]
     solving = [group for group in stage.groups if group.kind != "synthesis"]
     pooled = [group for group in solving if group.rollouts]
     return {
@@ -36,10 +43,11 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
         "rollouts_per_prompt": len(sampled) / len(stage.first_rounds),
         "generated_tokens": sum(len(rollout.tokens) for rollout in sampled),
         "unscored_rollouts": sum(len(group.unscored) for group in solving),
+        "unjudged": _mean(r.verdict.outcome == "unscored" for g in judged for r in g.rollouts),
         "reward": _mean(group.rewards.mean() for group in scored),
-        "accuracy": _mean(group.correct.mean() for group in scored),
-        "all_wrong": _mean(group.successes == 0 for group in scored),
-        "all_correct": _mean(group.successes == len(group) for group in scored),
+        "accuracy": _mean(group.correct.mean() for group in judged),
+        "all_wrong": _mean(group.successes == 0 for group in judged),
+        "all_correct": _mean(group.successes == len(group) for group in judged),
         "groups_by_accuracy": totals_by_accuracy(pooled, [1] * len(pooled)),
         "rollouts_by_accuracy": totals_by_accuracy(pooled, [len(group) for group in pooled]),
         "error_entropy": _mean(surprisal.mean() for surprisal in errors),

@@ -3,16 +3,22 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from outrider import fingerprints
 from outrider.measure.pass_at_k import pass_at_k
-from outrider.types import Floats
+from outrider.types import Floats, Ints
+from outrider.verifiers.notation import canonical
 
 FAILURES = ("no_answer", "cut_off", "timed_out", "unscored")
+BY_PROBLEM = (
+    *("keys", "samples", "correct", "majority", "error_entropy", "offsets"),
+    *("rewards", "answers", "checks", "columns"),
+)
 
 
 def content_keys(texts: Iterable[str]) -> list[str]:
@@ -23,6 +29,11 @@ def content_keys(texts: Iterable[str]) -> list[str]:
         keys.append(f"{key}-{seen[key]}" if seen[key] else key)
         seen[key] += 1
     return keys
+
+
+def answer_fingerprint(answer: str | None) -> str | None:
+    """The same for 1,000 and 1000."""
+    return None if answer is None else fingerprints.of_data(canonical(answer))
 
 
 @dataclass
@@ -38,6 +49,15 @@ class Tally:
     offsets: list[int] = field(default_factory=list)
     """Where its row begins in the file of samples."""
     failures: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FAILURES, 0))
+    rewards: list[float | None] = field(default_factory=list)
+    """The mean."""
+    answers: list[str | None] = field(default_factory=list)
+    checks: list[str | None] = field(default_factory=list)
+    columns: list[str | None] = field(default_factory=list)
+    """Fingerprints of the reference, of its tests or options, and of what a function may read."""
+    has_verdicts: bool = True
+    caveats: list[str] = field(default_factory=list)
+    """Those that were stored with the samples."""
 
     def add(self, row: dict[str, Any], offset: int) -> None:
         rollouts = row["rollouts"]
@@ -54,8 +74,20 @@ class Tally:
         entropy = round(sum(n / total * math.log(total / n) for n in errors), 4)
         self.error_entropy.append(entropy if classed else None)
         self.offsets.append(offset)
+        rewards = [r["reward"] for r in rollouts if r.get("reward") is not None]
+        self.rewards.append(sum(rewards) / len(rewards) if rewards else None)
+        self.answers.append(answer_fingerprint(row.get("answer")))
+        self.checks.append(row.get("checks"))
+        self.columns.append(row.get("columns"))
+        self.caveats += [text for text in row.get("caveats", ()) if text not in self.caveats]
         verdicts["cut_off"] = sum(not rollout["finished"] for rollout in rollouts)
         self.failures = {name: self.failures[name] + verdicts[name] for name in FAILURES}
+
+    def only(self, places: Sequence[int] | Ints) -> "Tally":
+        """Of some of the problems. `failures` stays that of all."""
+        filled = (name for name in BY_PROBLEM if getattr(self, name))
+        lists: dict[str, Any] = {n: [getattr(self, n)[place] for place in places] for n in filled}
+        return replace(self, **lists)
 
     def pass_at(self, ks: list[int] | None = None) -> Floats:
         """By problem and k; by default every k that all problems have the samples for."""

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 from outrider.measure.comparison import Comparison
 
-Name = Literal["collapsing", "sharpening", "gaining", "no signal", "too few problems to tell"]
+Name = Literal[
+    "collapsing", "trade-off", "sharpening", "gaining", "no signal", "too few problems to tell"
+]
 WIDEST_MARGIN = 0.08
 """With a wider interval at the largest k, no change there is no evidence that reach was kept."""
 CEILING = 0.97
@@ -37,8 +39,9 @@ def describe_boundary(c: Comparison) -> str:
 
 def _reading(c: Comparison) -> tuple[Name, str]:
     surer = "It is right more often at the first try" if 1 in c.rose else None
-    if 1 in c.fell and c.top in c.rose:
-        return "gaining", "It solves more problems in many tries, and fewer at the first."
+    if c.fell and c.top in c.rose:
+        tries = "at the first try" if 1 in c.fell else f"in {c.fell[-1]} tries"
+        return "trade-off", f"It is right less often {tries}, and more often in {c.top} tries."
     if 1 in c.fell:
         return "collapsing", "It has become worse, even at the first try."
     if c.fell:

@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,8 +19,9 @@ from outrider.errors import InputError, first_line
 from outrider.models.attention import IMPLEMENTATION
 from outrider.models.hardware import Hardware
 from outrider.models.inference_linear import InferenceLinear
+from outrider.models.rounding import added
 from outrider.models.series import SHARDS
-from outrider.models.source import ModelSource
+from outrider.models.source import MERGE_FIRST, ModelSource
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -39,6 +41,8 @@ class Policy:
     root: nn.Module | None = None
     """If it is sharded. Then every method here must be called on all ranks."""
     offloaded: bool = False
+    unrounded: dict[str, Tensor] = field(default_factory=dict)
+    """With LoRA in bf16, on the first rank: the base's weights, if its files have more digits."""
 
     def __post_init__(self) -> None:
         # During a pass, a sharded model shows other tensors under these names.
@@ -65,15 +69,20 @@ class Policy:
         model = _read(source, checkpoint if full_training else None, dtype, fast)
         model.to(CPU if sharded else hardware.device).requires_grad_(full_training)
         skeleton = _with_weights(model, {n: p.to("meta") for n, p in model.named_parameters()})
-        adapters = add_adapters(model, lora, checkpoint) if lora else None
+        adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
+        unrounded = {}
+        stored_dtype = getattr(source.config, "dtype", None)
+        if lora and train and dtype == torch.bfloat16 != stored_dtype and ranks.is_first():
+            exact = _read(source, None, "auto", fast).named_parameters()
+            unrounded = {name: p.detach().clone() for name, p in exact if p.dtype != dtype}
         model.eval()
         if not (sharded or shards):
-            return cls(source, hardware, fast, model, skeleton, adapters)
+            return cls(source, hardware, fast, model, skeleton, adapters, unrounded=unrounded)
 
         from outrider.models import sharding  # slow to import
 
         root = sharding.shard(model, hardware, offload) if sharded else None
-        policy = cls(source, hardware, fast, model, skeleton, adapters, root, offload)
+        policy = cls(source, hardware, fast, model, skeleton, adapters, root, offload, unrounded)
         trained = policy.trainable()
         if shards and (missing := trained.keys() - sharding.load_tensors({**trained}, shards)):
             raise InputError(f"{shards} lacks {len(missing)} weights, such as {min(missing)}.")
@@ -87,16 +96,19 @@ class Policy:
 
     def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Whole and one at a time, under the names that they have without adapters."""
-        for name in self.parameters:
+        for name in filter(lambda name: ".lora_" not in name, self.parameters):
             layer, adapted, kind = name.partition(".base_layer.")
-            if adapted and kind == "weight" and merged:
+            merges = adapted and kind == "weight" and merged
+            weight = self._whole(name, None if merges else dtype)
+            name = name.replace(".base_layer.", ".")
+            if name in self.unrounded and dtype != torch.bfloat16:
+                weight = self.unrounded[name].to(weight.device, dtype)
+            if merges:
                 a, b = (self._whole(f"{layer}.lora_{x}.default.weight") for x in "AB")
                 module = self.model.get_submodule(layer)
                 change = module.scaling["default"] * b @ a
-                weight = self._whole(name) + (change.T if module.fan_in_fan_out else change)
-                yield f"{layer}.weight", weight.to(dtype)
-            elif ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), self._whole(name, dtype)
+                weight = added(weight, change.T if module.fan_in_fan_out else change, dtype)
+            yield name, weight
 
     def fingerprint(self) -> str:
         """From a spread of every weight, rounded so that loading in bf16 changes nothing."""
@@ -151,6 +163,7 @@ def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) 
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             weights,
+            revision=None if checkpoint else source.revision,
             dtype=dtype,
             attn_implementation=IMPLEMENTATION if fast else None,
             output_loading_info=True,
@@ -159,11 +172,34 @@ def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) 
         raise InputError(f"Cannot load {weights}: {first_line(error)}") from error
     if missing := report["missing_keys"]:  # transformers has filled them with random numbers
         raise InputError(f"{weights} lacks {len(missing)} weights, such as {min(missing)}.")
-    if source.adapter:
-        import peft
+    return _with_adapter_merged(model, source.adapter) if source.adapter else model
 
-        model = peft.PeftModel.from_pretrained(model, source.adapter).merge_and_unload()
-    return model
+
+def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedModel:
+    import peft
+    from peft.tuners.lora import LoraLayer
+
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, adapter)
+    except (RuntimeError, ValueError, OSError, SafetensorError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{adapter} does not fit its base model ({cause:.300}). Name that with --base-model. "
+            f"If tokens were added to it: {MERGE_FIRST}"
+        ) from error
+    for layer in adapted.modules():
+        weight = (
+            getattr(layer.get_base_layer(), "weight", None)
+            if isinstance(layer, LoraLayer)
+            else None
+        )
+        if weight is not None and weight.dtype == torch.bfloat16:
+            weight.data = weight.data.float()
+            layer.merge()
+            weight.data = added(weight.data, weight.new_zeros(()), torch.bfloat16)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(All adapters are|Already following adapters)")
+        return adapted.merge_and_unload()
 
 
 def _with_weights(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
@@ -197,7 +233,9 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
             )
 
 
-def add_adapters(model: PreTrainedModel, lora: LoraConfig, checkpoint: Path | None) -> Any:
+def add_adapters(
+    model: PreTrainedModel, lora: LoraConfig, checkpoint: Path | None, revision: str | None = None
+) -> Any:
     import peft  # slow to import, and most runs do without
 
     if checkpoint:
@@ -208,4 +246,4 @@ def add_adapters(model: PreTrainedModel, lora: LoraConfig, checkpoint: Path | No
         lora_alpha=lora.alpha,
         target_modules=lora.targets or "all-linear",
     )
-    return peft.get_peft_model(model, settings)
+    return peft.get_peft_model(model, settings, revision=revision)

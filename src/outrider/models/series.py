@@ -5,7 +5,9 @@ import shlex
 from pathlib import Path
 
 from outrider.errors import InputError
-from outrider.runs.storage import CONFIG_FILE, read_toml
+from outrider.runs.inputs import INPUTS_FILE
+from outrider.runs.migrations import read_settings
+from outrider.runs.storage import CONFIG_FILE
 
 ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
 NUMBERED = re.compile(r"(?:^|/)(?:checkpoint-|global_step_|step[-_])(\d+)(?=/|$)")
@@ -19,6 +21,12 @@ def find_series(names: list[str]) -> dict[int, str]:
     if len(set(steps)) < len(steps):
         return dict(enumerate(models))
     return dict(sorted(zip(steps, models, strict=True)))
+
+
+def run_of(model: Path) -> Path | None:
+    """The run whose folder this is, or that holds it as its adapter or as a checkpoint."""
+    folders = model.absolute(), *model.absolute().parents[:2]
+    return next((folder for folder in folders if (folder / INPUTS_FILE).is_file()), None)
 
 
 def refuse_shards(folder: Path) -> None:
@@ -50,7 +58,7 @@ def _expand(name: str) -> list[str]:
     checkpoints = sorted(path for path in inside if NUMBERED.match(path.name) and path.is_dir())
     models = [model for path in checkpoints for model in _expand(str(path))]
     if models and (folder / CONFIG_FILE).is_file():
-        return [read_toml(folder / CONFIG_FILE)["model"], *models]
+        return [read_settings(folder / CONFIG_FILE)["model"], *models]
     return models or [name]
 
 

@@ -14,12 +14,20 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
+from transformers.utils.hub import cached_files, extract_commit_hash
 
+from outrider import fingerprints, ranks
 from outrider.errors import InputError, first_line
 from outrider.lab.pretrain import lab_model
 from outrider.models.series import ADAPTER_FILE, refuse_shards
+from outrider.runs.storage import read_json
 
 FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+MERGE_FIRST = (
+    "Merge it into its model with peft's merge_and_unload, save both, and give that folder."
+)
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,38 @@ class ModelSource:
     end_tokens: frozenset[int]
     adapter: Path | None = None
     """A LoRA adapter to merge into the weights."""
+    revision: str | None = None
+    """The commit, for a model on the Hub."""
+
+    @ranks.once
+    def fingerprint(self) -> str:
+        """Of the files that hold the weights, wherever they are. It downloads them if need be."""
+        try:
+            files = self._weight_files()
+            settings = json.loads(Path(self._file("config.json")).read_bytes())
+            if self.adapter:
+                files += sorted(self.adapter.glob("adapter_*"))
+            settings.pop("transformers_version", None)
+            return fingerprints.of_data(fingerprints.of_files(files), sorted(settings.items()))
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"Cannot load {self.name}: {first_line(error)}") from error
+
+    def _weight_files(self) -> list[Path]:
+        for name in WEIGHT_FILES:
+            with contextlib.suppress(OSError):
+                return [Path(self._file(name))]
+            try:
+                index = json.loads(Path(self._file(f"{name}.index.json")).read_bytes())
+            except OSError:
+                continue
+            shards = sorted(set(index["weight_map"].values()))
+            return list(map(Path, cached_files(self.name, shards, revision=self.revision)))
+        raise OSError(f"found no {WEIGHT_FILES[0]}.")
+
+    def _file(self, name: str) -> str:
+        if not (found := cached_file(self.name, name, revision=self.revision)):
+            raise OSError(f"found no {name}.")
+        return found
 
     @property
     def context_length(self) -> int | None:
@@ -49,19 +89,26 @@ class ModelSource:
         return None
 
 
-def inspect_adapter(folder: Path, base: str | None) -> ModelSource:
-    base = base or json.loads((folder / ADAPTER_FILE).read_text()).get("base_model_name_or_path")
+def inspect_adapter(folder: Path, base: str | None, revision: str | None = None) -> ModelSource:
+    settings = read_json(folder / ADAPTER_FILE)
+    revision = revision or (None if base else settings.get("revision"))
     try:
-        source = inspect_model(base or "")
+        source = inspect_model(base or settings.get("base_model_name_or_path") or "", revision)
     except InputError as error:
         raise InputError(f"{error} Name the model under {folder} with --base-model.") from error
     has_tokenizer = (folder / "tokenizer_config.json").is_file()
     tokenizer = AutoTokenizer.from_pretrained(folder) if has_tokenizer else source.tokenizer
-    end_tokens = source.end_tokens | _end_tokens(source.name, source.config, tokenizer)
+    rows = source.config.get_text_config().vocab_size
+    if len(tokenizer) > max(rows, len(source.tokenizer)):
+        raise InputError(
+            f"{folder} was trained with added tokens: its tokenizer has {len(tokenizer):,}, and "
+            f"{source.name} has embeddings for {rows:,}. {MERGE_FIRST}"
+        )
+    end_tokens = source.end_tokens | {tokenizer.eos_token_id} - {None}
     return replace(source, tokenizer=tokenizer, end_tokens=end_tokens, adapter=folder)
 
 
-def inspect_model(name: str) -> ModelSource:
+def inspect_model(name: str, revision: str | None = None) -> ModelSource:
     if name.startswith("lab:"):
         name = str(lab_model(name.removeprefix("lab:")))
     folder = Path(name)
@@ -72,8 +119,11 @@ def inspect_model(name: str) -> ModelSource:
         hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise InputError(f"{name} is not a model folder: it has no config.json.{hint}")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # A branch may move while a run lasts, so every file is taken from one commit.
+        found = None if folder.is_dir() else cached_file(name, "config.json", revision=revision)
+        revision = extract_commit_hash(found, None)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         advice = "Check its name, and that you have access to it."
         raise InputError(f"Cannot open the model {name}. {advice} ({first_line(error)})") from error
@@ -87,15 +137,17 @@ def inspect_model(name: str) -> ModelSource:
         raise InputError(f"{name} is quantised. Give the model with its full-precision weights.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{name} has no tokenizer files. Save its tokenizer to the same folder.")
-    return ModelSource(name, config, tokenizer, _end_tokens(name, config, tokenizer))
+    name = str(folder.absolute()) if folder.is_dir() else name  # adapters store it
+    end_tokens = _end_tokens(name, revision, config, tokenizer)
+    return ModelSource(name, config, tokenizer, end_tokens, revision=revision)
 
 
 def _end_tokens(
-    name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    name: str, revision: str | None, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> frozenset[int]:
     """A model may declare them in three places, and chat models often differ between them."""
     declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
     with contextlib.suppress(OSError):  # the file is optional
-        declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
     lists = (ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None)
     return frozenset(token for ids in lists for token in ids)

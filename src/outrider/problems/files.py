@@ -6,10 +6,11 @@ import io
 import re
 import sys
 import zlib
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
@@ -20,6 +21,8 @@ Rows = dict[int, Row]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 MOST_TITLE_ROWS = 20
+MOST_EXPANSION, ALWAYS_UNPACKED = 100, 256 << 20
+"""Past so many bytes, a .gz file may unpack to so many times its size. Text takes 3 to 20."""
 DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 KEPT_AS_TEXT = re.compile(r'="(.*)"|\'([-+=\d][^\']*)', re.S)
 
@@ -34,36 +37,80 @@ def read_file(path: Path, split: str, known_columns: Collection[str]) -> Rows:
         advice = "Save the sheet as CSV UTF-8." if suffix in (".xlsx", ".xls", ".ods") else ""
         raise InputError(f"{path}: the formats are {', '.join(SUFFIXES)}. {advice}".strip())
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
-        if suffix == ".parquet":
-            import pyarrow.parquet
+        with _opened(path) as file:
+            if suffix == ".parquet":
+                import pyarrow.parquet
 
-            table = pyarrow.parquet.read_table(pyarrow.BufferReader(data))
-            return dict(enumerate(table.to_pylist(), 1))
-        text = data.decode("utf-8-sig")
+                table = pyarrow.parquet.read_table(pyarrow.BufferReader(file.read()))
+                return dict(enumerate(table.to_pylist(), 1))
+            if suffix in (".csv", ".tsv"):
+                return _sheet(path, file.read().decode("utf-8-sig"), known_columns)
+            return _json(path, io.TextIOWrapper(file, "utf-8-sig"), split, known_columns)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        with _opened(path) as file:
+            faulty = (
+                n for n, text in enumerate(file, 1) if text.decode(errors="ignore").encode() != text
+            )
+            line = next(faulty, 1)
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}") from error
-    if suffix in (".csv", ".tsv"):
-        return _sheet(path, text, known_columns)
-    return _json(path, text, split, known_columns)
 
 
-def _json(path: Path, text: str, split: str, known_columns: Collection[str]) -> Rows:
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        yield io.BufferedReader(_Unpacked(file), 1 << 20) if path.suffix.lower() == ".gz" else file
+
+
+class _Unpacked(io.RawIOBase):
+    """A gzip file's content, up to the limit on how far it may expand."""
+
+    def __init__(self, packed: BinaryIO) -> None:
+        self.packed, self.content = packed, gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self.content.tell() > max(ALWAYS_UNPACKED, MOST_EXPANSION * self.packed.tell()):
+            raise ValueError(
+                f"it unpacks to over {ALWAYS_UNPACKED >> 20} MB and over {MOST_EXPANSION} times "
+                f"its size, which is the limit. If it does hold problems, unpack it first."
+            )
+        return self.content.readinto(buffer)
+
+
+def _json(path: Path, file: io.TextIOWrapper, split: str, known_columns: Collection[str]) -> Rows:
     """The content decides, since many a .json holds lines and many a .jsonl an array."""
+    head: list[str] = []
+    filled: list[str] = []
+    while len(filled) < 2 and (line := file.readline()):
+        head.append(line)
+        filled += [] if line.isspace() else [line]
+    if len(filled) == 2 and _is_object(filled[0]):
+        return _json_lines(path, chain(head, file))  # never the whole text at once
+    text = "".join([*head, file.read()])
     try:
         return _document(path, from_json(text), split, known_columns)
     except ValueError as error:
-        lines = io.StringIO(text, newline=None)
         if re.match(r"\s*(?:\[|\{\s*\n)", text):
             raise InputError(f"{path} is not valid JSON: {error}.") from error
+    return _json_lines(path, text.split("\n"))
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(from_json(line), dict)
+    except ValueError:
+        return False
+
+
+def _json_lines(path: Path, lines: Iterable[str]) -> Rows:
     rows = {}
     for number, line in enumerate(lines, 1):
         try:
-            if not line.isspace():
+            if line and not line.isspace():
                 rows[number] = from_json(line)
         except ValueError as error:
             fault = str(error).partition(" at line")[0]

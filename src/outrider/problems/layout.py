@@ -10,6 +10,7 @@ from outrider.errors import InputError
 from outrider.problems import choices, code_tasks, columns, references
 from outrider.problems.columns import cell, find, matching, missing
 from outrider.problems.files import Row
+from outrider.problems.prompt_columns import MEDIA_COLUMNS, TEMPLATE_COLUMNS, is_filled
 from outrider.problems.sources import Table
 from outrider.types import Messages
 from outrider.verifiers.gym import GymEntry
@@ -17,6 +18,8 @@ from outrider.verifiers.notation import canonical
 
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
 ROWS_TO_JUDGE_BY = 500
+LONGEST_PROMPT = 2_000_000
+"""Characters, or about half a million tokens. A longer one is not even tokenised."""
 
 
 class Item(NamedTuple):
@@ -53,11 +56,24 @@ def prompt_of(value: Any) -> str | Messages | None:
     return value if is_chat and value else None
 
 
+def is_ignored(column: str, config: GradingConfig) -> bool:
+    return column.strip().lower() in (name.lower() for name in config.ignore_columns)
+
+
+def _characters(prompt: str | Messages) -> int:
+    return len(prompt) if isinstance(prompt, str) else sum(len(m["content"]) for m in prompt)
+
+
 class Layout:
     def __init__(self, table: Table, config: GradingConfig, needs_prompt: bool = True) -> None:
         self.table, self.config, self.needs_prompt = table, config, needs_prompt
         self.template, built_in = config.prompt_template, config.built_in
         self._find_prompt()
+        self.media = [
+            column
+            for column in matching(table, MEDIA_COLUMNS if needs_prompt else ())
+            if not is_ignored(column, config) and f"{{{column}}}" not in (self.template or "")
+        ]
         self.options = self._option_columns()
         self.tests: list[str] = []
         if built_in in ("auto", "code"):
@@ -73,6 +89,11 @@ class Layout:
     def describe(self) -> dict[str, str]:
         used = {
             "prompt": self.template or " + ".join(filter(None, [self.context, self.prompt])),
+            "template": ", ".join(
+                name
+                for name in TEMPLATE_COLUMNS
+                if name in self.table.columns and not is_ignored(name, self.config)
+            ),
             "options": ", ".join(self.options),
             "answer": f"{self.answer} ({self.form})" if self.answer and self.form else self.answer,
             "tests": ", ".join(self.tests),
@@ -85,6 +106,14 @@ class Layout:
         prompt = self._prompt(row)
         if prompt is None and self.needs_prompt:
             return f"with no text or chat in {self.prompt or 'a column of the template'}"
+        if prompt and _characters(prompt) > LONGEST_PROMPT:
+            return f"whose prompt is past the limit of {LONGEST_PROMPT:,} characters"
+        for column in self.media:
+            if is_filled(cell(row, column)):
+                return (
+                    f"whose {column} a text model cannot be shown; --ignore-columns {column} "
+                    f"would pose them without it"
+                )
         checks: Any = None
         prompt, answer = prompt or "", self._reference(row)
         if options := self.options and self._options(row):

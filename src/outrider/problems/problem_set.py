@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from outrider import fingerprints
 from outrider.errors import InputError
 from outrider.problems.layout import Item
 from outrider.problems.prompts import PromptBuilder
@@ -64,6 +65,9 @@ class ProblemSet(Sequence[Problem]):
             digest.update(f"{item.prompt}\0{item.answer}\0{checks}\0".encode(errors="replace"))
         return digest.hexdigest()
 
+    def columns_fingerprint(self) -> str:
+        return fingerprints.of_data([fingerprints.of_row(item.columns) for item in self.items])
+
     def _most_tokens(self, items: list[Item]) -> Any:
         """A token has at least one byte."""
         bare = items[0]._replace(prompt="?") if items else None
@@ -74,7 +78,13 @@ class ProblemSet(Sequence[Problem]):
                 return len(prompt.encode(errors="replace"))
             return sum(size(message["content"]) + BYTES_PER_TURN for message in prompt)
 
-        return frame + np.fromiter((size(item.prompt) for item in items), np.int64, len(items))
+        def whole_size(item: Item) -> int:
+            if not (variables := self.builder.variables(item)):
+                return size(item.prompt)
+            # A template indents the tools' schemas, and explains them.
+            return size(item.prompt) + 4 * size(str(variables)) + 8 * BYTES_PER_TURN
+
+        return frame + np.fromiter(map(whole_size, items), np.int64, len(items))
 
 
 def _longest_prompt(builder: PromptBuilder, context: int | None) -> int | None:

@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from outrider.config import PromptConfig
 from outrider.errors import InputError
 from outrider.problems.layout import Item
+from outrider.problems.prompt_columns import template_variables, without
 from outrider.types import Ints, Messages, Problem
 
 INSTRUCTIONS = {
@@ -54,22 +55,36 @@ class PromptBuilder:
         ]
 
     def render(self, item: Item) -> str:
-        return self.render_messages(self.messages(item))
+        messages, variables = self.messages(item), self.variables(item)
+        text = self.render_messages(messages, **variables)
+        has_tools = self.tokenizer and variables.pop("tools", None)
+        if has_tools and text == self.render_messages(messages, **variables):
+            raise InputError(
+                f"{item.source}, row {item.number} has tools, and the model has no chat "
+                f"template that shows them. {without('tools')}"
+            )
+        return text
 
-    def render_messages(self, messages: Messages) -> str:
+    def variables(self, item: Item) -> dict[str, Any]:
+        return template_variables(item.columns, self.config.ignore_columns)
+
+    def render_messages(self, messages: Messages, /, **variables: Any) -> str:
         if not self.templated:
             return "\n\n".join(message["content"] for message in messages)
-        prefilled, thinking = messages[-1]["role"] == "assistant", self.config.thinking
+        config, prefilled = self.config, messages[-1]["role"] == "assistant"
+        # The template's clock stands still, or a resume on another day would change every prompt.
+        options = {"strftime_now": config.template_date.strftime, **config.template_options}
+        if config.thinking is not None:
+            options["enable_thinking"] = config.thinking
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
-                **self.config.template_options
-                | ({} if thinking is None else {"enable_thinking": thinking}),
+                **options | variables,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refuses a prompt: {error}") from error
 
     def encode(self, texts: list[str]) -> list[Ints]:

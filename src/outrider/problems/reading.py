@@ -1,16 +1,16 @@
 """Sources, read into distinct problems, with an account of every row that was left out."""
 
 import gc
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.config import GradingConfig
 from outrider.errors import InputError
-from outrider.problems import code_tasks, columns
-from outrider.problems.layout import Item, Layout
+from outrider.problems import code_tasks, columns, splits
+from outrider.problems.layout import Item, Layout, is_ignored
 from outrider.problems.sources import Table, read_source
 from outrider.verifiers.notation import canonical, plainly_equal, tidy
 
@@ -36,6 +36,17 @@ class Reading:
             f"({row_list(rows, most)})."
             for done, notes in ((verb, self.left_out), ("flagged", self.flagged))
             for (source, reason), rows in notes.items()
+        ]
+
+    def caveats(self) -> list[str]:
+        """What a result on these problems leaves out, or counts although it is in doubt."""
+        counts = Counter[tuple[str, str]]()
+        for done, notes in ("left out", self.left_out), ("flagged, and counted", self.flagged):
+            for (_, reason), rows in notes.items():
+                counts[done, reason] += len(rows)
+        return [
+            f"{count:,} {'row was' if count == 1 else 'rows were'} {done}: those {reason}."
+            for (done, reason), count in counts.items()
         ]
 
     def require_items(self) -> None:
@@ -68,9 +79,34 @@ def read_tables(
         return [table for source in sources for table in read_source(source, split, config, known)]
 
 
+def read_split(sources: Sequence[Any], split: str, config: GradingConfig) -> list[Table]:
+    """Without the rows whose `split` column names another."""
+    return [_rows_of_split(table, split, config) for table in read_tables(sources, split, config)]
+
+
+def _rows_of_split(table: Table, split: str, config: GradingConfig) -> Table:
+    apart = getattr(config, "split_by", None) if split == "test" else None
+    for column in columns.matching(table, splits.SPLIT_COLUMNS):
+        if column == apart or is_ignored(column, config):
+            continue
+        labels = {n: str(columns.cell(row, column) or "") for n, row in table.rows.items()}
+        distinct = sorted(set(labels.values()))
+        if distinct == ["", "train"]:
+            continue
+        advice = f"Keep the rows to use, or take them all with --ignore-columns {column}."
+        chosen = set(splits.choose(f"The column {column} of {table.name}", distinct, split, advice))
+        others = defaultdict(list, table.other_splits)
+        for number, label in labels.items():
+            if label not in chosen:
+                others[f"whose {column} is {label}"].append(number)
+        rows = {number: row for number, row in table.rows.items() if labels[number] in chosen}
+        table = replace(table, rows=rows, other_splits=others)
+    return table
+
+
 def read_training(sources: Sequence[Any], config: GradingConfig) -> Reading:
     """All sources as one, without the tasks whose reward cannot be trusted."""
-    tables = read_tables(sources, "train", config)
+    tables = read_split(sources, "train", config)
     return read_problems("data", tables, config, config.code.keep_flagged)
 
 
@@ -94,6 +130,8 @@ def _distinct(reading: Reading, by_row: bool) -> list[Item]:
     first: dict[str, Item] = {}
     copies: dict[str, list[Item]] = defaultdict(list)
     for layout in reading.layouts:
+        for reason, numbers in layout.table.other_splits.items():
+            reading.left_out[layout.table.name, reason] += numbers
         for number, row in layout.table.rows.items():
             item = layout.read(number, row)
             if isinstance(item, str):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from outrider import fingerprints
 from outrider.config import ResponsesConfig
 from outrider.errors import InputError
 from outrider.problems import code_tasks, columns
@@ -15,6 +16,7 @@ from outrider.problems.overlap import Index
 from outrider.problems.reading import read_tables
 from outrider.problems.sources import Table
 from outrider.types import Completion, Problem, Verdict
+from outrider.verifiers.verdicts import VerdictRule
 from outrider.verifiers.verifier import Attempt, Grade, Verifier
 
 IDS = ("task_id", "unique_id", "problem_id", "question_id", "id")
@@ -101,7 +103,7 @@ class ResponseTable:
     def __iter__(self) -> Iterator[Answered]:
         assert self.response
         last: tuple[Any, Item | str] = (None, "")
-        for number, row in self.table.rows.items():
+        for number, row in self._distinct_rows():
             texts = _texts(cell(row, self.response))
             # A problem's responses mostly follow each other, and it is read once for them all.
             if (rest := {**row, self.response: None}) != last[0]:
@@ -113,6 +115,23 @@ class ResponseTable:
             scores = _each(cell(row, self.score), len(texts)) if self.score else None
             item = last[1] if texts else f"with no text in {self.response}"
             yield Answered(row, number, item, texts, finished, scores)
+
+    def _distinct_rows(self) -> Iterator[tuple[int, Row]]:
+        """lm-evaluation-harness logs a response once for each filter that it is scored under."""
+        if not {"doc_id", "filter"} <= set(self.table.columns):
+            yield from self.table.rows.items()
+            return
+        firsts: dict[str, Row] = {}
+        for number, row in self.table.rows.items():
+            first = firsts.setdefault(str((row.get("doc_id"), row.get("doc_hash"))), row)
+            if first.get("filter") == row.get("filter"):
+                yield number, row
+            elif any(cell(first, c) != cell(row, c) for c in (self.response, self.score) if c):
+                raise InputError(
+                    f"{self.table.name}, row {number}: one response is logged under the filters "
+                    f"{first.get('filter')} and {row.get('filter')}, which differ on it. Evaluate "
+                    f"each apart with --split-by filter."
+                )
 
     def _item(self, number: int, row: Row) -> Item | str:
         if self.layout:
@@ -167,15 +186,22 @@ def _score_column(table: Table, named: str | None) -> str:
 class ScoreReader(Verifier):
     """Gives responses the scores that they came with."""
 
-    def __init__(self) -> None:
+    def __init__(self, column: str, threshold: float | None) -> None:
         self.scores: dict[Completion, Any] = {}
+        self.rule = VerdictRule([f"the column {column}"], [1.0], None, [], threshold)
+        self.conditions = {"score_column": column, "verdict_threshold": threshold}
+        self.fingerprint = fingerprints.of_data(self.conditions)
+
+    def settle(self) -> bool:
+        return self.rule.settle()
 
     def expect(self, attempts: list[Attempt], scores: list[Any]) -> None:
         self.scores.update(zip((attempt.completion for attempt in attempts), scores, strict=True))
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         scores = (_as_number(self.scores.pop(attempt.completion)) for attempt in attempts)
-        return [Grade(score, Verdict("correct" if score >= 1 else "wrong")) for score in scores]
+        grades = (Grade(score, Verdict("unknown")) for score in scores)
+        return [grade._replace(verdict=self.rule.verdict([grade])) for grade in grades]
 
 
 def _as_number(score: Any) -> float:

@@ -1,10 +1,10 @@
 """Rows from wherever the user keeps them."""
 
 import glob
+import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -13,11 +13,12 @@ from typing import Any
 from outrider.config import GradingConfig
 from outrider.errors import InputError
 from outrider.problems.files import SUFFIXES, Rows, format_of, read_file
+from outrider.problems.splits import NoTrainingSplit, files_of_split, splits_named
 from outrider.problems.tasks import read_task
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([\w.-]+))?(?::(.+))?")
 SHARD = re.compile(r"-\d+-of-\d+.*")
-SPLIT_WORDS = {"train": "train", "test": "test", "val": "validation", "dev": "validation"}
+SAVED_DATASET = ("dataset_dict.json", "state.json")
 NOT_DATA = ("dataset_info.json", "dataset_infos.json", "metadata.json")
 
 
@@ -28,6 +29,8 @@ class Table:
     from_sheet: bool = False
     label: str = ""
     """A short name. The shards of one set share it."""
+    other_splits: dict[str, list[int]] = field(default_factory=dict)
+    """The rows that were passed over for the split that they name, by reason."""
 
     def __post_init__(self) -> None:
         self.label = self.label or self.name
@@ -63,14 +66,18 @@ def read_source(
         name, rows = read_task(source, split, config)
         return [Table(name, dict(enumerate(rows, 1)))]
     path = Path(source).expanduser()
-    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+    if any((path / name).is_file() for name in SAVED_DATASET):
         import datasets
 
         return [_from_memory(datasets.load_from_disk(path), split, source, path.name)]
     if path.is_dir():
-        files = _files_of(path, split)
-    else:
-        files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        if not (files := data_files(path)):
+            raise InputError(f"{path} holds no file of problems ({', '.join(SUFFIXES)}).")
+        files = files_of_split(path, files, split)
+    elif path.exists():
+        files = [path]
+    elif files := sorted(map(Path, glob.glob(str(path)))):  # noqa: PTH207
+        files = files_of_split(Path(os.path.commonpath([f.parent for f in files])), files, split)
     if files:
         return [_from_file(file, split, known_columns) for file in files]
     hub = HUB_NAME.fullmatch(source)
@@ -88,28 +95,24 @@ def _from_file(path: Path, split: str, known_columns: Collection[str]) -> Table:
     return Table(str(path), rows, format_of(path) in (".csv", ".tsv"), label)
 
 
-def _files_of(folder: Path, split: str) -> list[Path]:
-    """A file whose path names another split is never mixed in."""
-    by_split = defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        inner = path.relative_to(folder)
-        hidden = any(part.startswith((".", "_")) for part in inner.parts)
-        if path.is_file() and format_of(path) in SUFFIXES and not hidden:
-            word = re.search(
-                r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(?![a-z])", str(inner)
-            )
-            if path.name not in NOT_DATA:
-                by_split[word and SPLIT_WORDS[word[1]]].append(path)
-    if not by_split:
-        raise InputError(f"{folder} holds no file of problems ({', '.join(SUFFIXES)}).")
-    named = [name for name in by_split if name]
-    chosen = _choose_split(str(folder), named, split) if named else None
-    return sorted({*by_split[chosen], *by_split[None]})
+def data_files(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and format_of(path) in SUFFIXES and path.name not in NOT_DATA
+        if not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
+    ]
 
 
 def _choose_split(name: str, splits: list[str], wanted: str) -> str:
-    if wanted in splits or len(splits) == 1:
-        return wanted if wanted in splits else splits[0]
+    if wanted in splits:
+        return wanted
+    if wanted == "train" and all(splits_named(split) - {"train"} for split in splits):
+        raise NoTrainingSplit(
+            f"{name} has nothing that is for training: {', '.join(splits)}. Name the split to use."
+        )
+    if len(splits) == 1:
+        return splits[0]
     if wanted == "test" and "validation" in splits:
         return "validation"
     raise InputError(f"{name} has no {wanted} split. Name one of {', '.join(splits)}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, zip_longest
 from typing import Any
 
+from outrider.measure.comparison import pair
 from outrider.measure.history import Measured
 from outrider.report.subject import Subject
 from outrider.runs.folder import ROLLOUTS
@@ -21,7 +22,7 @@ def browsable(subject: Subject, budget: int) -> list[Entry]:
         trend = subject.trends.get(name)
         queues += _by_outcome(name, trend.first if trend else None, series[-1])
     if not queues:
-        logged = read_rows(subject.path / ROLLOUTS)[::-1]
+        logged = read_rows(subject.path / ROLLOUTS, "step", "rollouts")[::-1]
         queues = [(_entry("training", "trained on", {f"step {r['step']}": r}) for r in logged)]
     entries: list[Entry] = []
     for entry in filter(None, chain.from_iterable(zip_longest(*queues))):
@@ -48,7 +49,7 @@ def shortened(text: Any, most: int = LONGEST_TEXT) -> str:
 
 def _by_outcome(name: str, first: Measured | None, last: Measured) -> list[Iterator[Entry]]:
     now, then = last.tally(), first.tally() if first else None
-    earlier = {key: place for place, key in enumerate(then.keys)} if then else {}
+    earlier = {then.keys[place]: int(place) for place in pair(then, now)[0]} if then else {}
     outcomes: dict[str, list[tuple[int | None, int]]] = {}
     for place, key in enumerate(now.keys):
         before, solved = earlier.get(key), now.correct[place] > 0
@@ -85,19 +86,20 @@ def _entry(dataset: str, outcome: str, rows: dict[str, dict[str, Any]]) -> Entry
 
 def _side(name: str, rollouts: list[dict[str, Any]]) -> Entry:
     """One rollout of each of the commonest classes, the correct one first."""
+    judged = all(rollout["verdict"] for rollout in rollouts)
     classes: dict[tuple[str, Any], list[dict[str, Any]]] = {}
     for rollout in rollouts:
-        classes.setdefault((rollout["verdict"], rollout["error_class"]), []).append(rollout)
+        classes.setdefault((_label(rollout), rollout["error_class"]), []).append(rollout)
     ranked = sorted(
         classes.values(), key=lambda each: (each[0]["verdict"] != "correct", -len(each))
     )
     return {
         "name": name,
-        "correct": sum(rollout["verdict"] == "correct" for rollout in rollouts),
+        "correct": sum(r["verdict"] == "correct" for r in rollouts) if judged else "?",
         "samples": len(rollouts),
         "rollouts": [
             {
-                "verdict": first["verdict"].replace("_", " "),
+                "verdict": _label(first),
                 "errorClass": first["error_class"] and shortened(first["error_class"], 80),
                 "cutOff": not first["finished"],
                 "count": 1 + len(others),
@@ -106,3 +108,7 @@ def _side(name: str, rollouts: list[dict[str, Any]]) -> Entry:
             for first, *others in ranked[:MOST_ROLLOUTS]
         ],
     }
+
+
+def _label(rollout: dict[str, Any]) -> str:
+    return (rollout["verdict"] or f"reward {rollout['reward']:.3g}").replace("_", " ")

@@ -4,6 +4,7 @@ import fnmatch
 import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from outrider.catalogue import PARTS
 from outrider.measure.buckets import EIGHTHS
 from outrider.measure.comparison import pair
 from outrider.measure.evaluation import Evaluation
-from outrider.measure.history import Trend
+from outrider.measure.history import Trend, comparable
 from outrider.measure.intervals import paired_margin
 from outrider.report.subject import Subject
 from outrider.types import Metrics
@@ -21,6 +22,7 @@ MOST_POINTS, MOST_PANELS, DIVERSITY_BINS = 300, 12, 5
 Panel = tuple[str, str, dict[str, str]]
 """A title, the y axis, and each line's metric and name."""
 TRAINING: list[Panel] = [
+    ("Reward", "mean", {"reward": "reward"}),
     ("Entropy", "nats per token", {"entropy": "entropy"}),
     (
         "Training problems",
@@ -70,15 +72,13 @@ class Chart:
 def across_runs(subjects: list[Subject]) -> Iterator[Chart]:
     names = dict.fromkeys(name for subject in subjects for name in subject.history.by_set)
     for name in names:
-        series = {
-            subject.name: [each.evaluation for each in subject.history.by_set[name]]
-            for subject in subjects
-            if name in subject.history.by_set
-        }
-        yield _curves(
-            f"pass@k on {name}, at the end", {run: each[-1] for run, each in series.items()}
-        )
-        yield _trade(name, series)
+        found = {s.name: s.history.by_set[name] for s in subjects if name in s.history.by_set}
+        shared = iter(comparable([each for series in found.values() for each in series]))
+        series = {run: list(islice(shared, len(each))) for run, each in found.items()}
+        if all(series.values()):
+            ends = {run: each[-1] for run, each in series.items()}
+            yield _curves(f"pass@k on {name}, at the end", ends)
+            yield _trade(name, series)
     entropy = Chart("Entropy", "step", "nats per token")
     for subject in subjects:
         entropy.add(subject.name, *_over_steps(subject.metrics, "entropy"))
@@ -92,9 +92,10 @@ def of_reach(subject: Subject) -> Iterator[Chart]:
     if alone:
         yield _curves("pass@k", alone)
     for name, trend in subject.trends.items():
-        series = [each.evaluation for each in (trend.first, *trend.later)]
+        ends = comparable([trend.first, trend.later[-1]])
+        series = comparable([trend.first, *trend.later]) or ends
         last = f"step {series[-1].step}" if series[-1].step else "after"
-        yield _curves(f"pass@k on {name}", {"before": series[0], last: series[-1]})
+        yield _curves(f"pass@k on {name}", {"before": ends[0], last: ends[1]})
         yield _trade(name, {"evaluations": series})
         yield _boundary(name, trend)
         yield _diversity(name, trend)
@@ -130,7 +131,10 @@ def _panel(metrics: list[Metrics], title: str, y: str, lines: dict[str, str]) ->
 
 
 def _curves(title: str, evaluations: dict[str, Evaluation]) -> Chart:
-    note = "Bands are 95% intervals over problems."
+    counts = {each.problems for each in evaluations.values()}
+    note = (
+        f"Bands are 95% intervals over {f'{min(counts):,} ' if len(counts) == 1 else ''}problems."
+    )
     chart = Chart(title, "k, the number of tries", "share solved", note, log_x=True)
     for name, each in evaluations.items():
         ks = np.unique(np.geomspace(1, each.samples, 60).round().astype(int)).tolist()
@@ -195,8 +199,9 @@ def _by_difficulty(metrics: list[Metrics]) -> Chart:
     buckets = ["0", *(f"{i}/{EIGHTHS}" for i in range(1, EIGHTHS)), "1"]
     kinds = {"groups": "groups", "rollouts": "rollouts", "advantage": "gradient weight"}
     for key, name in kinds.items():
-        totals = np.sum([step[f"{key}_by_accuracy"] for step in metrics], axis=0)
-        chart.add(name, buckets, (totals / (totals.sum() or 1)).tolist(), bars=True)
+        if known := [row for step in metrics if (row := step[f"{key}_by_accuracy"])]:
+            totals = np.sum(known, axis=0)
+            chart.add(name, buckets, (totals / (totals.sum() or 1)).tolist(), bars=True)
     return chart
 
 

@@ -34,7 +34,7 @@ def write_report(
     common = os.path.commonpath([path.resolve().parent for path in paths])
     for path in paths:
         name = str(path.resolve().relative_to(common))
-        subjects.append(Subject(path, name, subjects[0].history if subjects else None))
+        subjects.append(Subject(path, name, subjects[0] if subjects else None))
     runs = [
         {
             "subject": subject,
@@ -53,8 +53,10 @@ def write_report(
     write_page(out, "report.html", runs=runs, together=together)
     for subject in subjects if display else ():
         assert display
-        name, meaning, evidence, advice = subject.conclusion()
+        name, meaning, evidence, advice, caveats = subject.conclusion()
         display.say("\n  ".join([f"{subject.name}: {name}. {meaning}", *evidence, advice]))
+        for caveat in caveats:
+            display.warn(caveat)
     return out
 
 

@@ -28,14 +28,22 @@ def write_study(rows: list[Row], out: Path, display: Display) -> None:
         failures = [
             f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
         ]
+        caveats = [f"{row['method']}: {text}" for row in methods for text in row["caveats"]]
         charts = drawn([_judged(base, methods, k), *_along(methods)])
         tasks.append(
-            {"name": title, "facts": [facts, *failures], "tables": tables, "charts": charts}
+            {
+                "name": title,
+                "facts": [facts, *failures, *caveats],
+                "tables": tables,
+                "charts": charts,
+            }
         )
         display.say(f"\n{title}: {facts}")
         for table in tables:
             display.say(table.title)
             display.table(table.headings, table.rows)
+        for caveat in caveats:
+            display.warn(caveat)
     write_page(out / "report.html", "study.html", name=out.resolve().name, tasks=tasks)
     display.say(f"The report is in {out / 'report.html'}")
 
@@ -75,7 +83,8 @@ def _headings(k: int) -> list[str]:
 
 
 def _cells(summary: Row, k: int) -> list[str]:
-    change = f"{100 * summary['change']:+.1f} ± {100 * summary['change_margin']:.1f}"
+    change, margin = f"{100 * summary['change']:+.1f}", summary["change_margin"]
+    change += " (one seed)" if margin is None else f" ± {100 * margin:.1f}"
     cost = [f"{summary['tokens']:,}", f"{summary['seconds']:,.0f}"]
     return [_share(summary, 1), _share(summary, k), change, *cost]
 

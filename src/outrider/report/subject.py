@@ -1,16 +1,16 @@
 """A folder, read for the report, and the conclusion that the page opens with."""
 
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from outrider.catalogue import PARTS
 from outrider.errors import InputError
 from outrider.measure.diagnostics import Diagnostics
-from outrider.measure.history import History, Trend
+from outrider.measure.history import Trend
 from outrider.measure.verdict import Name, describe_boundary
-from outrider.runs.folder import METRICS, RunFolder
-from outrider.runs.storage import read_rows
+from outrider.runs.folder import RunFolder
 from outrider.settings import train_config
 
 WANTED_MARGIN = 0.05
@@ -21,14 +21,16 @@ class Conclusion(NamedTuple):
     meaning: str
     evidence: list[str]
     advice: str
+    caveats: Sequence[str] = ()
 
 
 class Subject:
-    def __init__(self, path: Path, name: str, baseline: History | None) -> None:
+    def __init__(self, path: Path, name: str, baseline: "Subject | None") -> None:
         folder = RunFolder.existing(path)
         self.path, self.name, self.settings = path, name, folder.settings()
-        self.metrics, self.history = read_rows(path / METRICS), folder.history()
-        self.trends = self.history.trends(baseline)
+        self.metrics, self.history = folder.metrics(), folder.history()
+        self.trends = self.history.trends(baseline.history if baseline else None)
+        self.baseline, self.changes = baseline, folder.changes()
         self.parts: list[str] = self.settings["method"].split("+") if self.metrics else []
 
     @property
@@ -45,8 +47,33 @@ class Subject:
         )
 
     def conclusion(self) -> Conclusion:
-        if not self.trends:
-            return self._without_comparison()
+        found = self._of_trends() if self.trends else self._without_comparison()
+        return found._replace(caveats=list(dict.fromkeys(self._caveats())))
+
+    def _caveats(self) -> Iterator[str]:
+        for summary in self.history.summaries():
+            name = summary.evaluations[0].dataset
+            trend = self.trends.get(name)
+            caveats = trend.comparisons[-1].caveats if trend else summary.caveats
+            yield from (f"{name}: {text}" for text in caveats)
+        for name, series in self.history.by_set.items() if self.baseline else ():
+            assert self.baseline
+            ends = self.baseline.history.at(None)
+            if other := series[-1].counterpart(ends):
+                found = other.caveats(series[-1]) if len(series) > 1 else []
+            else:
+                other = next((m for m in ends if m.evaluation.dataset == name), None)
+                found = ["No problem is shared.", *(other.mismatches(series[-1]) if other else [])]
+            if ends:
+                yield from (f"{name}, against {self.baseline.name}: {text}" for text in found)
+        for change in self.changes:
+            if change["setting"].startswith(("verdict_", "inputs.")):
+                yield (
+                    f"The grading changed after step {change['step']}. The evaluations before it "
+                    f"were graded again, and the training metrics were not."
+                )
+
+    def _of_trends(self) -> Conclusion:
         # The worst news on any set comes first.
         trend = min(self.trends.values(), key=lambda t: get_args(Name).index(t.finding.name))
         evidence = []
@@ -57,12 +84,13 @@ class Subject:
                 f"{name}{verdict}: {each.finding.evidence}{fall * (len(each.later) > 1)}"
             )
             evidence.append(describe_boundary(each.comparisons[-1]))
-            if differences := each.first.differences(each.later[-1]):
-                evidence.append(f"The two were sampled differently: {'; '.join(differences)}.")
         return Conclusion(trend.finding.name, trend.finding.meaning, evidence, self._advice(trend))
 
     def _without_comparison(self) -> Conclusion:
         results = [each.evaluation for each in self.history.at(None)]
+        by_reward = any(m["accuracy"] is None and m["reward"] is not None for m in self.metrics)
+        if not results and (by_reward or self.history.by_reward_alone):
+            return self._without_verdicts()
         evidence = [
             f"{e.dataset}: {' and '.join(scores)}, on {e.problems:,} problems."
             for e in results
@@ -79,8 +107,23 @@ class Subject:
             meaning = "There are no held-out problems, and reward alone says nothing of reach."
             return Conclusion("too few problems to tell", meaning, [], "Give --eval-data.")
         advice = "Evaluate another checkpoint, and give both folders to outrider report."
+        several = any(len(series) > 1 for series in self.history.by_set.values())
+        meaning = "Its evaluations share no problem." if several else "Each set has one evaluation."
+        return Conclusion("nothing to compare yet", meaning, evidence, advice)
+
+    def _without_verdicts(self) -> Conclusion:
+        evidence = [
+            f"{e.dataset}, {e.when}: the mean reward is {e.reward:.4g}, on {e.problems:,} problems."
+            for summary in self.history.summaries()
+            for e in summary.evaluations
+            if e.reward is not None
+        ]
         return Conclusion(
-            "nothing to compare yet", "Each set has one evaluation.", evidence, advice
+            "no verdicts",
+            "The rewards do not say which responses are correct, so there is no pass@k.",
+            evidence,
+            "Name the reward that does with --verdict-from, and its lowest correct value with "
+            "--verdict-threshold. The stored responses are then graded again.",
         )
 
     def _could_add(self, part: str) -> bool:
@@ -101,6 +144,8 @@ class Subject:
     def _advice(self, trend: Trend) -> str:
         c, name = trend.comparisons[-1], trend.finding.name
         lower = f"--lr {self.settings['lr'] / 4:.2g}" if self.metrics else "a lower learning rate"
+        if name == "trade-off":
+            return f"If pass@{c.fell[0]} matters to you, do not train on as it is: try {lower}."
         if name == "collapsing" and 1 in c.fell:
             return f"Try {lower}, and read the rollouts below for a reward that misleads."
         if name == "collapsing":

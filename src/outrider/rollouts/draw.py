@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.errors import Diverged
 from outrider.types import Floats, Ints
 
 LARGEST_BLOCK = 128
@@ -47,7 +48,7 @@ def draw(
     tokens = (block * size + within).clamp(max=probs_BV.shape[1] - 1)
     logprobs = logprobs_BV[rows, tokens].cpu().numpy()
     if not np.isfinite(logprobs).all():
-        raise FloatingPointError("The model's logits are not finite; its weights have diverged.")
+        raise Diverged("The model's logits are not finite, so its weights have diverged.")
     entropies = -probs_BV.mul_(logprobs_BV).nansum(-1)[rows]
     return tokens.cpu().numpy(), logprobs, entropies.cpu().numpy()
 

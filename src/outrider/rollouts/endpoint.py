@@ -1,7 +1,8 @@
 """Responses from an OpenAI-compatible server."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,20 +16,28 @@ from outrider.types import Ints, Messages
 
 MOST_PER_REQUEST = 8
 TIMEOUT_SECONDS = 1800
+OWN_DEFAULTS = (
+    "The server refuses top-k and repetition penalty, so any defaults of its own applied."
+)
 Reply = tuple[str, bool]
 """The text, and whether it ended before the length limit."""
+
+
+def _dialects(top_k: int) -> list[dict[str, Any]]:
+    """Ways to switch off what a server would else take from the model's generation_config.json.
+
+    The first is that of vLLM and SGLang, and the second that of transformers serve. OpenAI's own
+    API has no such settings, and refuses both.
+    """
+    neutral = {"repetition_penalty": 1.0, "min_p": 0.0}
+    fields = {"top_k": top_k or -1, **neutral}
+    generation_config = {"generation_config": json.dumps({"top_k": top_k, **neutral})}
+    return [fields, generation_config] if top_k else [fields, generation_config, {}]
 
 
 class Endpoint:
     def __init__(self, config: EvalConfig, model: str) -> None:
         url = urlsplit(config.endpoint or "")
-        if url.username or url.password or url.query:
-            raise InputError(
-                f"--endpoint is stored with the results, so it takes no key or query. "
-                f"Put the key in {config.api_key_env}."
-            )
-        if url.scheme not in ("http", "https"):
-            raise InputError(f"--endpoint {config.endpoint} must begin with http:// or https://.")
         self.config, self.model = config, model
         self.key = os.environ.get(config.api_key_env, "").strip()
         self.client = openai.OpenAI(
@@ -39,6 +48,9 @@ class Endpoint:
         )
         self.per_request = MOST_PER_REQUEST
         self.closed = self.seen_to_sample = False
+        self.dialect: int | None = None
+        """Which of `_dialects` the server has accepted."""
+        self.caveats: list[str] = []
 
     def respond(
         self, jobs: Sequence[tuple[Messages, Ints]], protocol: Protocol
@@ -97,23 +109,25 @@ class Endpoint:
         template = config.template_options | (
             {} if config.thinking is None else {"enable_thinking": config.thinking}
         )
-        extra = {"top_k": protocol.top_k, "chat_template_kwargs": template}
+        extra = {"chat_template_kwargs": template} if template else {}
         options: Any = {
             "model": self.model,
             "seed": seed,
             "temperature": protocol.temperature,
             "top_p": protocol.top_p,
             "max_tokens": protocol.max_new_tokens,
-            "extra_body": {key: value for key, value in extra.items() if value},
             **({"n": n} if n > 1 else {}),
             **({"stop": protocol.stop} if protocol.stop else {}),
         }
-        result: Any
+        create: Any = self.client.chat.completions.create
         if config.chat_template:
-            result = self.client.chat.completions.create(**options, messages=messages)  # type: ignore[arg-type]
+            options["messages"] = messages
         else:
-            prompt = "\n\n".join(message["content"] for message in messages)
-            result = self.client.completions.create(**options, prompt=prompt)
+            create = self.client.completions.create
+            options["prompt"] = "\n\n".join(message["content"] for message in messages)
+        result = self._in_its_dialect(
+            lambda own: create(**options, extra_body=extra | own), protocol
+        )
         if not getattr(result, "choices", None):
             raise self._failure(f"its reply holds no completion: {result}")
         return [
@@ -123,6 +137,26 @@ class Endpoint:
             )
             for c in result.choices
         ]
+
+    def _in_its_dialect(self, send: Callable[[dict[str, Any]], Any], protocol: Protocol) -> Any:
+        """Until one has been accepted, each is tried in turn."""
+        dialects = _dialects(protocol.top_k or 0)
+        if self.dialect is not None:
+            if self.dialect == len(dialects):
+                raise self._failure("it takes no --top-k.")
+            return send(dialects[self.dialect])
+        refusals = []
+        for number, settings in enumerate(dialects):
+            try:
+                result = send(settings)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as refusal:
+                refusals.append(refusal)
+                continue
+            self.dialect = number
+            if not settings:
+                self.caveats[:] = [OWN_DEFAULTS]
+            return result
+        raise refusals[-1]
 
     def _failure(self, message: str) -> InputError:
         message = " ".join((message.replace(self.key, "[key]") if self.key else message).split())

@@ -97,10 +97,12 @@ class Rollouts:
             running[job := Job(order.group.problem.tokens, drawn)] = order
             return job
 
-        def settle(results: _Graded) -> None:
+        def settle(results: _Graded, judged: bool = True) -> None:
             for key in sorted(results):
                 order = orders[key]
                 order.group.extend(results[key])
+                if not judged:
+                    order.group.forget_verdicts()
                 order.rounds += 1
                 if order.rounds == 1 and order.unbiased:
                     self.first_rounds.append(replace(order.group))
@@ -124,7 +126,11 @@ class Rollouts:
         while queue:
             self.sampler.wake()
             ours = queue if ranks.count() == 1 else self._share_out(queue)
-            settle(dict(ChainMap(*ranks.each(partial(work, ours)))))
+            results = dict(ChainMap(*ranks.each(partial(work, ours))))
+            judged = self.verifier.settle()
+            settle(results, judged)
+            for group in () if judged else (*self.groups, *self.first_rounds):
+                group.forget_verdicts()
 
     def _share_out(self, queue: deque[Job]) -> deque[Job]:
         jobs = [queue.popleft() for _ in range(len(queue))]

@@ -57,6 +57,7 @@ class VllmSampler:
             "max_model_len": min(longest, policy.source.context_length or longest),
             "max_num_seqs": settings.concurrent_rollouts,
             "enable_prefix_caching": True,
+            "revision": policy.source.revision,
             **({"gpu_memory_utilization": config.memory_share} if self.sleeps else {}),
         }
         torch.cuda.empty_cache()

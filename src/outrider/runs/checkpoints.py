@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,15 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, run: Path, keep: int) -> None:
-        self.path, self.keep = run / "checkpoints", keep
+    def __init__(self, run: PathLike[str], keep: int) -> None:
+        self.run, self.keep = run, keep
+
+    @property
+    def path(self) -> Path:
+        return Path(self.run, "checkpoints")
+
+    def newest(self) -> Path | None:
+        return next(reversed(self._oldest_first()), None)
 
     def newest_whole(self, warn: Callable[[str], None]) -> Path | None:
         """Damaged ones after it are set aside, and not deleted."""
@@ -49,7 +57,7 @@ class Checkpoints:
     def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> Path | None:
         """The new checkpoint, or None if this step has one already."""
         folder = self.path / f"step-{progress.step:06d}"
-        if folder in self._oldest_first():
+        if folder.name in (each.name for each in self._oldest_first()):
             return None
         self._tidy()
         state = {"format_version": FORMAT_VERSION, **asdict(progress)}

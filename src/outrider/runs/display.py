@@ -1,19 +1,23 @@
 """The terminal: a line a step, a progress bar where there is a screen, and the closing table."""
 
 import math
+import os
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from statistics import fmean
+from typing import Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
 from outrider import ranks
-from outrider.errors import printable
+from outrider.errors import first_line, printable
 from outrider.measure.evaluation import Evaluation, Interval
+from outrider.measure.history import Summary
 from outrider.measure.pass_at_k import doublings
 from outrider.measure.verdict import Finding
 from outrider.types import Metrics
@@ -22,13 +26,43 @@ STEPS_FOR_ETA = 20
 RARE = ("timed out", "unscored")
 
 
+class _Output:
+    """A stream that may be closed at its other end. From then on, what is written is dropped."""
+
+    def __init__(self, stream: Any, on_closed_pipe: Callable[[], None]) -> None:
+        self.stream = getattr(stream, "rich_proxied_file", stream)
+        self.on_closed_pipe = on_closed_pipe
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError as error:
+            # Else the next print would fail too, be it the user's or Python's own at exit.
+            with suppress(OSError), open(os.devnull, "w") as null:  # noqa: PTH123
+                os.dup2(null.fileno(), self.stream.fileno())
+            if isinstance(error, BrokenPipeError):
+                self.on_closed_pipe()
+
+    def flush(self) -> None:
+        """`write` has done it."""
+
+
 class Display:
     def __init__(self, quiet: bool) -> None:
         silent = not ranks.is_first()
         quiet = quiet or silent
         # Names of files and data sets are the user's text, and must not be read as markup.
-        self.console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
-        self.errors = Console(markup=False, emoji=False, highlight=False, stderr=True, quiet=silent)
+        options: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+        self.on_closed_pipe: Callable[[], None] = lambda: None
+        out: Any = _Output(sys.stdout, lambda: self.on_closed_pipe())
+        err: Any = _Output(sys.stderr, lambda: self.on_closed_pipe())
+        self.console = Console(file=out, quiet=quiet, **options)
+        self.errors = Console(file=err, quiet=silent, **options)
+        self.alerts = Console(file=err, **options)
         self.bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -59,6 +93,21 @@ class Display:
         console = self.console if self.bars.live.is_started else self.errors
         if self._is_new(text):
             console.print(f"warning: {printable(text)}", style="yellow", soft_wrap=True)
+
+    def alert(self, text: str) -> None:
+        """A warning from any rank, and each time."""
+        console = self.console if self.bars.live.is_started else self.alerts
+        console.print(f"warning: {printable(text)}", style="yellow", soft_wrap=True)
+
+    @contextmanager
+    def tolerating(self, what: str) -> Iterator[None]:
+        """For work that only shows results, and so must not end the run that makes them."""
+        try:
+            yield
+        except Exception as error:
+            self.warn(
+                f"{what} failed, and was skipped: {type(error).__name__}: {first_line(error)}"
+            )
 
     def _is_new(self, text: str) -> bool:
         new = text not in self.said
@@ -96,14 +145,25 @@ class Display:
         )
 
     def evaluation(self, result: Evaluation) -> None:
-        scores = "  ".join(f"pass@{k} {result.pass_at[k]:.1%}" for k in sorted({1, result.samples}))
-        self.say(f"{result.when}  {result.dataset}  {scores}")
+        ks = sorted({1, result.samples} & result.pass_at.keys())
+        scores = "  ".join(f"pass@{k} {result.pass_at[k]:.1%}" for k in ks)
+        self.say(f"{result.when}  {result.dataset}  {scores or f'reward {_reward(result)}'}")
 
-    def results(self, evaluations: Sequence[Evaluation]) -> None:
-        for dataset in dict.fromkeys(each.dataset for each in evaluations):
-            first, *later = (each for each in evaluations if each.dataset == dataset)
-            self.say(f"\n{dataset}: {first.problems} problems, {first.samples} samples each")
-            self.table(*(_change_table(first, later[-1]) if later else _interval_table(first)))
+    def results(self, summaries: Sequence[Summary]) -> None:
+        for evaluations, caveats, on_all_problems in summaries:
+            first, last = evaluations[0], evaluations[-1]
+            shared = "" if on_all_problems else " shared"
+            self.say(
+                f"\n{last.dataset}: {last.problems}{shared} problems, {last.samples} samples each"
+            )
+            if not last.pass_at:
+                self.table(["", "mean reward"], [[e.when, _reward(e)] for e in evaluations])
+            elif first is last:
+                self.table(*_interval_table(last))
+            else:
+                self.table(*_change_table(first, last, on_all_problems))
+            for caveat in caveats:
+                self.warn(f"{last.dataset}: {caveat}")
 
     def findings(self, findings: Mapping[str, Finding]) -> None:
         for dataset, finding in findings.items():
@@ -119,8 +179,14 @@ class Display:
         self.console.print(table)
 
 
-def _change_table(first: Evaluation, last: Evaluation) -> tuple[list[str], list[list[str]]]:
-    before, after = _rows(first), _rows(last)
+def _reward(result: Evaluation) -> str:
+    return "none" if result.reward is None else f"{result.reward:.3f}"
+
+
+def _change_table(
+    first: Evaluation, last: Evaluation, with_failures: bool
+) -> tuple[list[str], list[list[str]]]:
+    before, after = _rows(first, with_failures), _rows(last, with_failures)
     rows = [
         [label, f"{a:.1%}", f"{b:.1%}", f"{100 * (b - a):+.1f}"]
         for label in before
@@ -140,16 +206,24 @@ def _interval_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
     return ["", "share", "95% interval"], rows
 
 
-def _rows(result: Evaluation) -> dict[str, tuple[float, Interval | None]]:
+def _rows(
+    result: Evaluation, with_failures: bool = True
+) -> dict[str, tuple[float, Interval | None]]:
     n, answered = result.samples, 1 - result.no_answer
-    rows = {
+    rows: dict[str, tuple[float | None, Interval | None]] = {
         **{f"pass@{k}": (result.pass_at[k], result.pass_at_interval[k]) for k in doublings(n)},
         f"avg@{n}": (result.avg, result.avg_interval),
         "majority vote": (result.majority, result.majority_interval),
+    }
+    failures = {
         "no answer": (result.no_answer, None),
-        "correct, of those with an answer": (result.avg / answered if answered else 0.0, None),
+        "correct, of those with an answer": (
+            result.pass_at[1] / answered if answered else 0.0,
+            None,
+        ),
         "cut off": (result.cut_off, None),
         "timed out": (result.timed_out, None),
         "unscored": (result.unscored, None),
     }
+    rows |= failures if with_failures else {}
     return {label: (value, ends) for label, (value, ends) in rows.items() if value is not None}

@@ -1,12 +1,14 @@
 """The run folder. docs/runs.md describes its files."""
 
+import errno
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
@@ -16,16 +18,22 @@ from outrider.config import EvalConfig, SamplingConfig, StrategiesConfig, TrainC
 from outrider.errors import InputError
 from outrider.measure.evaluation import Evaluation
 from outrider.measure.history import History
-from outrider.measure.verdict import Finding
+from outrider.measure.rollout_metrics import BY_VERDICT
 from outrider.problems.sources import rows_in_memory
 from outrider.runs import storage
-from outrider.runs.samples import SampleFile, group_row
-from outrider.settings import SOURCES, flag, flatten, plain_values
+from outrider.runs.migrations import read_settings, upgraded_evaluation
+from outrider.runs.paths import SOURCES, anchored
+from outrider.runs.resuming import changed_settings, check_settings
+from outrider.runs.samples import SampleFile, group_row, without_verdicts
+from outrider.settings import flatten, plain_values
 from outrider.types import Group, Metrics
+from outrider.verifiers.verdicts import VerdictRule
 
 LOCK_FILE, METHOD_LOGS = ".lock", "method"
 METRICS, EVALS, ROLLOUTS = "metrics.jsonl", "evals.jsonl", "rollouts.jsonl"
-CHANGES = "changes.jsonl"
+CHANGES, VERDICTS = "changes.jsonl", "verdicts.json"
+STEP_FILE = ".trained-steps"
+"""In model/: the step that it is of."""
 REFERENCE_STEP = -1
 """The step under which a --reference is evaluated."""
 
@@ -34,26 +42,6 @@ MARKS = {
     EvalConfig: {"reward", "samples", "concurrent_requests", "split_by"},
     StrategiesConfig: {"reward", "discovery.trials", "split_by"},
 }
-MAY_CHANGE_ON_RESUME = {
-    *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),
-    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain", "stop_at"),
-    *("device", "precision", "fast_path", "token_budget", "cache_tokens", "concurrent_rollouts"),
-    *("trackers", "grading_workers", "code.python", "code.unsafe_no_isolation"),
-    *("endpoint", "api_key_env", "concurrent_requests", "retries"),
-    *(
-        "total_tokens",
-        "eval_every_tokens",
-        "snapshot_every",
-        "offload",
-        "recompute",
-        "rank_timeout",
-    ),
-    *("sampler", "vllm", "loss.sampler_cap"),
-}
-
-
-def _may_change(key: str) -> bool:
-    return bool({key, key.partition(".")[0]} & MAY_CHANGE_ON_RESUME)
 
 
 @dataclass(frozen=True)
@@ -66,10 +54,39 @@ class Run:
 
 
 class RunFolder:
+    """The folder of a run, an evaluation or a repertoire. It is followed if it is renamed."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.model, self.adapter = path, path / "model", path / "adapter"
-        self.best = path / "best"
-        self.config_file = path / storage.CONFIG_FILE
+        self._path = path
+        self._held: int | None = None
+        """A descriptor of the lock file, while this process has claimed the folder."""
+
+    @property
+    def path(self) -> Path:
+        if self._held is not None and not _is_open_as(self._path / LOCK_FILE, self._held):
+            for file in psutil.Process().open_files():
+                if file.fd == self._held and _is_open_as(Path(file.path), self._held):
+                    self._path = Path(file.path).parent
+        return self._path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / storage.CONFIG_FILE
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
@@ -82,7 +99,7 @@ class RunFolder:
         return folder
 
     def settings(self) -> dict[str, Any]:
-        return storage.read_toml(self.config_file)
+        return read_settings(self.config_file)
 
     @contextmanager
     def claimed(self, config: SamplingConfig) -> Iterator[None]:
@@ -92,6 +109,8 @@ class RunFolder:
         try:
             yield
         except (OSError, SafetensorError) as error:
+            if _is_refused_write(error, self.path):
+                raise InputError(f"Cannot write to {self.path}: {error}.") from error
             if not (cause := storage.lack_of_space(error)):
                 raise
             raise InputError(
@@ -99,8 +118,11 @@ class RunFolder:
                 f"and add --resume."
             ) from error
         finally:
-            lock.release()
             never_began = not existed and self._contents() in ([], [self.config_file])
+            if self._held is not None:
+                os.close(self._held)
+                self._held = None
+            lock.release()
             if never_began and ranks.is_first():
                 storage.remove_folder(self.path)
 
@@ -108,8 +130,11 @@ class RunFolder:
     def _claim(self, config: SamplingConfig, lock: BaseFileLock) -> bool:
         self.check(config)
         existed = self.path.exists()
+        if existed and not os.access(self.path, os.W_OK):
+            raise InputError(f"Cannot write to {self.path}: it is read-only.")
         try:
             lock.acquire()
+            self._held = os.open(self.path / LOCK_FILE, os.O_RDONLY)
         except Timeout as error:
             raise InputError(f"Another run is writing to {self.path}.") from error
         except OSError as error:
@@ -117,23 +142,23 @@ class RunFolder:
         return existed
 
     @ranks.once
-    def record_changes(self, config: TrainConfig, step: int) -> list[str]:
+    def changed_settings(self, config: TrainConfig) -> list[dict[str, Any]]:
         """What a resume changes, before the stored settings are replaced."""
-        stored = flatten(self.settings()) if self.config_file.is_file() else {}
-        given = flatten(plain_values(config))
-        changed: list[dict[str, Any]] = [
-            {"setting": key, "from": stored.get(key), "to": given.get(key)}
-            for key in sorted(set(filter(_may_change, stored | given)) - {"out", "quiet"})
-            if stored and stored.get(key) != given.get(key)
-        ]
-        if changed:
-            rows = [{"step": step, **row} for row in changed]
-            storage.write_rows(self.path / CHANGES, storage.read_rows(self.path / CHANGES) + rows)
-        return [f"{flag(row['setting'])} {row['from']} → {row['to']}" for row in changed]
+        return changed_settings(self.settings(), config) if self.has_trained() else []
+
+    @ranks.once
+    def record_changes(self, step: int, changes: list[dict[str, Any]]) -> None:
+        if changes:
+            rows = [{"step": step, **row} for row in changes]
+            storage.write_rows(self.path / CHANGES, self.changes() + rows)
+
+    def changes(self) -> list[dict[str, Any]]:
+        return storage.read_rows(self.path / CHANGES, "step", "setting")
 
     @ranks.once
     def write_config(self, config: SamplingConfig) -> None:
         values = {"format_version": storage.FORMAT_VERSION, **plain_values(config)}
+        values["out"] = os.path.abspath(self.path)  # noqa: PTH100
         in_memory = {}
         for key in SOURCES:
             for number, source in enumerate(getattr(config, key, []), 1):
@@ -141,22 +166,60 @@ class RunFolder:
                     file = self.path / "problems" / f"{key}-{number}" / "data.jsonl"
                     trained = key == "data" and isinstance(config, TrainConfig)
                     in_memory[file] = rows_in_memory(source, "train" if trained else "test")
-                    source = str(file)
+                    source = os.path.abspath(file)  # noqa: PTH100
                 values.setdefault(key, []).append(source)
-        storage.write_whole(self.config_file, tomli_w.dumps(values))
+        storage.write_whole(self.config_file, tomli_w.dumps(anchored(values)))
         for file, rows in in_memory.items():
             storage.write_rows(file, rows)
 
     @ranks.once
-    def rewind(self, step: int) -> None:
-        """Forget what was logged after `step`; it is about to be done again."""
+    def rewind(self, step: int | None) -> None:
+        """Forget what was logged after `step`; it is about to be done again.
+
+        With None the run starts anew. The samples of its first evaluations are kept, to be
+        reused if they still hold.
+        """
         logs = (self.path / name for name in (METRICS, EVALS, ROLLOUTS))
         for log in (*logs, *self.path.glob(f"{METHOD_LOGS}/*.jsonl")):
-            storage.write_rows(log, [row for row in storage.read_rows(log) if row["step"] <= step])
+            rows = storage.read_rows(log, "step")
+            storage.write_rows(log, [r for r in rows if step is not None and r["step"] <= step])
         kept = {evaluation.samples_file for evaluation in self.evaluations()}
         for path in self.path.glob("samples/step-*.jsonl"):
-            if (name := f"samples/{path.name}") not in kept:
-                SampleFile(self.path, name).discard()
+            if (name := f"samples/{path.name}") not in kept and "step-000000-" not in name:
+                SampleFile(self, name).discard()
+
+    def keep_verdict_rule(self, rule: VerdictRule, grading: str) -> None:
+        """Go on from what the same rewards have shown before, and store what they show now."""
+        stored = ranks.once(self._read_if_there)(VERDICTS)
+        if stored and stored["grading"] == grading:
+            rule.load_state_dict(stored)
+
+        def store(withdrawn: bool) -> None:
+            if withdrawn:
+                self._withdraw_verdicts()
+            state = {"grading": grading, **rule.state_dict()}
+            if rule.graded and state != self._read_if_there(VERDICTS):
+                storage.write_rows(self.path / VERDICTS, [state])
+
+        rule.on_change.append(store)
+        rule.settle()
+
+    def _read_if_there(self, name: str) -> Any:
+        return storage.read_json(self.path / name) if (self.path / name).exists() else None
+
+    def _withdraw_verdicts(self) -> None:
+        """They took a reward of 1 for correct, and the reward has since given other values."""
+        for name, change in {
+            METRICS: lambda row: row | dict.fromkeys(BY_VERDICT),
+            ROLLOUTS: without_verdicts,
+        }.items():
+            if rows := storage.read_rows(self.path / name, "step"):
+                storage.write_rows(self.path / name, map(change, rows))
+        for evaluation in self.evaluations():
+            file = SampleFile(self, evaluation.samples_file)
+            if file.path.exists() and (keys := file.tally().keys):
+                file.finish(keys, has_verdicts=False)
+            self.record_evaluation(evaluation.without_verdicts())
 
     @ranks.once
     def record_step(self, metrics: Metrics, groups: Sequence[Group]) -> None:
@@ -173,31 +236,42 @@ class RunFolder:
 
     def sample_file(self, step: int, number: int) -> SampleFile:
         name = "reference" if step == REFERENCE_STEP else f"step-{step:06d}"
-        return SampleFile(self.path, f"samples/{name}-set-{number + 1}.jsonl")
+        return SampleFile(self, f"samples/{name}-set-{number + 1}.jsonl")
 
     @ranks.once
     def record_evaluation(self, evaluation: Evaluation) -> None:
         """In place of any earlier one that had fewer samples."""
-        rows = {row["samples_file"]: row for row in storage.read_rows(self.path / EVALS)}
-        storage.write_rows(
-            self.path / EVALS, (rows | {evaluation.samples_file: vars(evaluation)}).values()
-        )
+        by_file = {each.samples_file: each for each in (*self.evaluations(), evaluation)}
+        storage.write_rows(self.path / EVALS, map(vars, by_file.values()))
 
     @ranks.once
     def evaluations(self) -> list[Evaluation]:
-        return list(map(Evaluation.from_row, storage.read_rows(self.path / EVALS)))
+        rows = storage.read_rows(self.path / EVALS, "step", "pass_at", "protocol", "samples_file")
+        return [Evaluation.from_row(upgraded_evaluation(row)) for row in rows]
+
+    @ranks.once
+    def metrics(self) -> list[Metrics]:
+        return storage.read_rows(self.path / METRICS, "step", "seconds", "generated_tokens")
+
+    @ranks.once
+    def has_trained(self) -> bool:
+        saved = self.model.exists() or any(self.path.glob("checkpoints/*step-*"))
+        return saved or bool(self.metrics())
+
+    @ranks.once
+    def has_model_of(self, checkpoint: Path, step: int) -> bool:
+        if (self.model / STEP_FILE).is_file():
+            return (self.model / STEP_FILE).read_text() == str(step)
+        # Format version 1 left no mark. It wrote the model just after its last checkpoint.
+        written = (path.stat().st_mtime for path in (self.model, checkpoint))
+        return self.model.exists() and next(written) > next(written) - 2
 
     def history(self) -> History:
         return History(self.evaluations(), self.path)
 
     @ranks.once
-    def findings(self) -> dict[str, Finding]:
-        return self.history().findings()
-
-    @ranks.once
     def read(self) -> Run:
-        metrics = storage.read_rows(self.path / METRICS)
-        return Run(self.path, self.model, metrics, self.evaluations())
+        return Run(self.path, self.model, self.metrics(), self.evaluations())
 
     def _contents(self) -> list[Path]:
         return [path for path in self.path.glob("*") if not path.name.startswith(".")]
@@ -205,24 +279,29 @@ class RunFolder:
     def check(self, config: SamplingConfig) -> None:
         if not self._contents():
             return
-        stored = flatten(self.settings()) if self.config_file.is_file() else {}
+        stored = self.settings() if self.config_file.is_file() else {}
         training = isinstance(config, TrainConfig)
         marks = next(keys for kind, keys in MARKS.items() if isinstance(config, kind))
         # Neither a user's own config.toml nor another command's lists all of these.
-        if not stored.keys() >= marks or "responses" in stored:
+        if not flatten(stored).keys() >= marks or "responses" in stored:
             raise InputError(f"{self.path} is not empty. Choose another --out.")
+        if training and not self.has_trained():  # so there is nothing to lose
+            return
         if training and not getattr(config, "resume", False):
             raise InputError(f"{self.path} holds a run. Add --resume, or choose another --out.")
         if self.model.exists() and not any(self.path.glob("checkpoints/step-*")):
             raise InputError(f"{self.path} holds a finished run, but no checkpoint to resume from.")
-        given = flatten(plain_values(config))
-        for values in stored, given:  # a reward's file may have moved
-            values["reward"] = [reference.rpartition(":")[2] for reference in values["reward"]]
-        compared = (stored.keys() | given.keys()) - {*SOURCES}  # they are compared by content
-        for key in sorted(filterfalse(_may_change, compared)):
-            adds_samples = isinstance(config, EvalConfig) and key.rpartition(".")[2] == "samples"
-            if stored.get(key) != given.get(key) and not adds_samples:
-                raise InputError(
-                    f"Cannot resume {self.path} with {flag(key)} {given.get(key)!r}: "
-                    f"it was started with {stored.get(key)!r}."
-                )
+        check_settings(self.path, stored, config)
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError:
+        return False
+
+
+def _is_refused_write(error: BaseException, folder: Path) -> bool:
+    refused = getattr(error, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS)
+    file = Path(str(getattr(error, "filename", "")))
+    return refused and file.absolute().is_relative_to(folder.absolute())

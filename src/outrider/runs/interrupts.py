@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM stop a run at once, except where that would leave it half updated."""
+"""Ctrl-C, SIGTERM and SIGHUP stop a run at once, except where that would leave it half updated."""
 
 import signal
 import threading
@@ -23,12 +23,18 @@ class Interrupts:
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._receive)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._receive)
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def pipe_closed(self) -> None:
+        """Nobody reads the output any more, so the run stops where it can next be saved."""
+        self._pending = self._pending or signal.SIGPIPE
 
     def hold(self) -> None:
         self.held = True
@@ -39,10 +45,12 @@ class Interrupts:
 
     def _raise_pending(self) -> None:
         if self._pending:
+            self.held = True
             raise Interrupted(self._pending)
 
     def _receive(self, number: int, _: object) -> None:
         insisting = number == self._pending == signal.SIGINT
         self._pending = number
         if insisting or not (self.held or self._in_company):
+            self.held = True  # a terminal that closes sends a second signal, amid the saving
             raise Interrupted(number)

@@ -13,14 +13,23 @@ from outrider.errors import InputError
 from outrider.measure.evaluation import Evaluation
 from outrider.measure.pass_at_k import doublings
 from outrider.measure.tally import FAILURES
+from outrider.runs.display import Display
 from outrider.runs.storage import write_whole
 from outrider.settings import plain_values
 from outrider.types import Group, Metrics
 
 
 class Tracker(Callback):
+    """A logger of numbers. Its faults are warnings, and never end a run."""
+
+    display: Display
+
     def log(self, step: int, values: dict[str, float]) -> None:
         raise NotImplementedError
+
+    def _send(self, step: int, values: Metrics) -> None:
+        with self.display.tolerating(type(self).__name__):
+            self.log(step, {k: v for k, v in values.items() if isinstance(v, int | float)})
 
     def close(self) -> None:
         raise NotImplementedError
@@ -32,13 +41,13 @@ class Tracker(Callback):
                 values |= {f"{key}/{place}": each for place, each in enumerate(value)}
             elif key != "step":
                 values[key if "/" in key else f"train/{key}"] = value
-        self.log(metrics["step"], {k: v for k, v in values.items() if isinstance(v, int | float)})
+        self._send(metrics["step"], values)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        values = {f"pass@{k}": evaluation.pass_at[k] for k in doublings(evaluation.samples)}
-        values |= {name: getattr(evaluation, name) for name in ("majority", *FAILURES)}
+        values = {f"pass@{k}": evaluation.pass_at.get(k) for k in doublings(evaluation.samples)}
+        values |= {name: getattr(evaluation, name) for name in ("majority", "reward", *FAILURES)}
         prefix = f"eval/{evaluation.dataset}"
-        self.log(evaluation.step, {f"{prefix}/{k}": v for k, v in values.items() if v is not None})
+        self._send(evaluation.step, {f"{prefix}/{k}": v for k, v in values.items()})
 
 
 class TensorBoard(Tracker):
@@ -69,6 +78,8 @@ class WandB(Tracker):
             dir=config.out,
             config=plain_values(config),
             resume="allow",
+            # Its metadata has the command line, and so any secret that was given as a flag.
+            settings=wandb.Settings(x_disable_meta=True),
         )
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
 
@@ -89,10 +100,15 @@ def check_trackers(config: TrainConfig) -> None:
 
 
 @contextmanager
-def tracking(config: TrainConfig, step: int) -> Iterator[list[Tracker]]:
-    trackers = [TRACKERS[name](config, step) for name in config.trackers if ranks.is_first()]
+def tracking(config: TrainConfig, step: int, display: Display) -> Iterator[list[Tracker]]:
+    trackers: list[Tracker] = []
+    for name in config.trackers if ranks.is_first() else ():
+        with display.tolerating(name):
+            trackers.append(TRACKERS[name](config, step))
+            trackers[-1].display = display
     try:
         yield trackers
     finally:
         for tracker in trackers:
-            tracker.close()
+            with display.tolerating(type(tracker).__name__):
+                tracker.close()

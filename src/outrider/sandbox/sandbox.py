@@ -1,6 +1,7 @@
 """A pool of confined workers, which proves its confinement before it takes a job."""
 
 import os
+import resource
 import shutil
 import sys
 import tempfile
@@ -55,6 +56,7 @@ class Sandbox:
             "memory": config.memory_mb << 20,
             "output": config.output_mb << 20,
         }
+        _check_memory_limit(config.memory_mb)
         bpf = "" if config.unsafe_no_isolation else _filter().hex()
         command = [self.python, "-c", START, str(Path(__file__).parent), tempfile.gettempdir(), bpf]
         needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
@@ -100,6 +102,16 @@ class Sandbox:
                 ) from None
         if error or result:
             raise _refusal(f"its self-test met {error}" if error else f"code could {result[0]}")
+
+
+def _check_memory_limit(megabytes: int) -> None:
+    """Correct code would else fail for want of the memory that it was promised."""
+    for kind, option in (resource.RLIMIT_DATA, "-d"), (resource.RLIMIT_AS, "-v"):
+        if 0 <= (allowed := resource.getrlimit(kind)[0]) < megabytes << 20:
+            raise InputError(
+                f"`ulimit {option}` allows {allowed >> 20} MB, and generated code is to have "
+                f"{megabytes}. Raise that limit, or lower --code.memory-mb."
+            )
 
 
 def _filter() -> bytes:

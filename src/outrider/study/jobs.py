@@ -1,17 +1,21 @@
 """One run of a study: the commands that it still needs, and what it showed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tomli_w
 
+from outrider.catalogue import find_parts
 from outrider.config import Protocol, SamplingConfig
+from outrider.credentials import split_secrets
 from outrider.errors import InputError
 from outrider.runs.folder import EVALS, RunFolder
-from outrider.runs.storage import write_whole
-from outrider.settings import Values, plain_values, train_config
+from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
+from outrider.runs.storage import read_json, write_rows, write_whole
+from outrider.settings import Values, flatten, merge, plain_values, train_config
+from outrider.study.inputs import StudyInputs
 from outrider.study.results import Outcome, Point, at_level, read_course
 
 
@@ -30,21 +34,37 @@ class Job:
     moments: tuple[str, ...] = ()
     """Among start, level and end."""
     level: float | None = None
+    held_out: list[Any] = field(default_factory=list)
+    """The study's validation and test problems, whichever of them this run evaluates."""
+    in_format_1: bool = False
+    """The study was begun by a release of that format, and all its runs keep to its rules."""
 
     def beside(self, suffix: str) -> Path:
         return Path(f"{self.path}.{suffix}")
 
-    def write_settings(self) -> None:
+    def write_settings(self, inputs: StudyInputs) -> None:
         # A comment, so that the file stays one that `outrider train` reads.
         judging = {key: self.settings.get(key) for key in self.probes or ()} | {"level": self.level}
         text = f"# judged with {judging}\n" * bool(self.moments)
-        file, text = self.beside("toml"), text + tomli_w.dumps(self.settings | (self.probes or {}))
-        if self.path.exists() and file.exists() and file.read_text() != text:
+        settings = self.settings | (self.probes or {})
+        file, text = self.beside("toml"), text + tomli_w.dumps(split_secrets(settings)[0])
+        begun = self.path.exists() and RunFolder(self.path).has_trained()
+        if begun and file.exists() and file.read_text() != text:
             raise InputError(
                 f"{self.path} was run with other settings, those in {file.name}. "
                 f"Remove it, or choose another --out."
             )
+        record, now = self.beside("inputs.json"), inputs.of(self.settings, self.held_out)
+        earlier = read_json(record) if begun and record.exists() else {}
+        if changed := [
+            name for name in now if now[name] not in (None, earlier.get(name) or now[name])
+        ]:
+            raise InputError(
+                f"{changed[0]} has changed since {self.path} was run. Restore it, or choose "
+                f"another --out."
+            )
         write_whole(file, text)
+        write_rows(record, [earlier | {name: value for name, value in now.items() if value}])
 
     def commands(self) -> Iterator[Command]:
         """Each must have succeeded before the next is asked for."""
@@ -82,15 +102,31 @@ class Job:
         return point._replace(measured=measured)
 
     def _train(self, changes: Values) -> Command:
-        settings = {"out": str(self.path), "resume": True} | changes
-        return Command("train", str(self.beside("toml")), settings)
+        settings = {"out": str(self.path), "resume": True, "require_verdicts": True} | changes
+        unwritten = self._unwritten(self.settings | (self.probes or {}))
+        return Command("train", str(self.beside("toml")), merge(unwritten, settings))
+
+    def _unwritten(self, settings: Values) -> Values:
+        """The settings of the run that are not in its file."""
+        secrets = split_secrets(settings)[1]
+        if not self.in_format_1:
+            return secrets | {"exclude_data": self.held_out}
+        config = train_config(None, settings | {"out": "-"})
+        sources = {"data": config.data, "eval_data": config.eval_data}
+        parts = find_parts(config.method).items()
+        others = flatten(
+            merge(*(p.defaults for name, p in parts if name not in NOW_BY_TOKEN), settings)
+        )
+        average = {"loss.average": others.get("loss.average", "sequence")}
+        return merge(secrets, old_rules(plain_values(config) | sources), average)
 
     def _evaluate(self, moment: str, model: str) -> Command:
         """As the run itself would, without probes."""
-        run = plain_values(train_config(None, self.settings | {"out": self.folder(moment)}))
+        given = merge(self.settings, self._unwritten(self.settings), {"out": self.folder(moment)})
+        stored = RunFolder(self.path).settings()
+        run = merge(plain_values(train_config(None, given)), split_secrets(self.settings)[1])
+        run |= {key: stored[key] for key in stored.keys() & {"template_date", "revision"}}
         settings = {key: value for key, value in run.items() if key in SamplingConfig.model_fields}
         for name in Protocol.model_fields:
             settings[name] = run.get(f"eval_{name}", run.get(name))
-        return Command(
-            "eval", None, settings | {"model": model, "data": self.settings["eval_data"]}
-        )
+        return Command("eval", None, settings | {"model": model, "data": given["eval_data"]})

@@ -1,20 +1,22 @@
 """A study's file, and the runs that it asks for."""
 
+import math
 import re
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
-from outrider.config import OneOrMore, Settings
+from outrider.config import Count, OneOrMore, Settings, Workers
 from outrider.errors import InputError
 from outrider.runs.storage import read_toml
 from outrider.settings import Values, flatten, merge, train_config, validate
 from outrider.study.jobs import Job
 
 ONLY_TASK = "runs"
+MOST_CHOICES = 4096
 NAME = re.compile(r"\w[\w.+-]*")
 OURS = {"out", "seed", "resume", "eval_every", "eval_every_tokens", "stop_at"}
 
@@ -29,9 +31,9 @@ class Design(Settings):
     methods: Annotated[dict[str, Values], BeforeValidator(_as_tables), Field(min_length=1)]
     tasks: dict[str, Values] = {ONLY_TASK: {}}  # noqa: RUF012
     search: dict[str, Any] = {}  # noqa: RUF012
-    seeds: PositiveInt = 3
-    evaluations: PositiveInt = 6
-    probe_samples: PositiveInt | None = None
+    seeds: Workers = 3
+    evaluations: Count = 6
+    probe_samples: Count | None = None
     baseline: str | None = None
     level: Annotated[float, Field(gt=0, le=1)] = 0.9
 
@@ -39,8 +41,8 @@ class Design(Settings):
 class Entrant(Settings):
     """What a method's or a task's table holds beside the settings of a run."""
 
-    seeds: PositiveInt | None = None
-    evaluations: PositiveInt | None = None
+    seeds: Workers | None = None
+    evaluations: Count | None = None
     tasks: list[str] | None = None
     search: dict[str, Any] = {}  # noqa: RUF012
     validation: OneOrMore = []  # noqa: RUF012
@@ -58,6 +60,7 @@ class Entry:
     seeds: int
     evaluations: int
     probes: Values | None
+    held_out: list[Any]
 
     def trials(self, out: Path, level: float | None) -> list[Job]:
         """The runs of the search, or those that fix the level. They never see the test problems."""
@@ -70,7 +73,7 @@ class Entry:
             name = ",".join(f"{key}={value}" for key, value in choice.items()) or "as-given"
             path = folder / re.sub(r"[^\w.,=+-]", "_", name)
             own = merge(self.settings, choice, {"eval_data": self.validation, "seed": self.seeds})
-            jobs.append(Job(path, own, self.probes, ("level",) * stops, level))
+            jobs.append(Job(path, own, self.probes, ("level",) * stops, level, self.held_out))
         return jobs
 
     def finals(self, out: Path, choice: Values, level: float | None, baseline: bool) -> list[Job]:
@@ -82,6 +85,7 @@ class Entry:
                 self.probes,
                 moments,
                 level,
+                self.held_out,
             )
             for seed in range(self.seeds)
         ]
@@ -130,6 +134,8 @@ def _entry(design: Design, task: str, method: str, settings: Values, entrant: En
     grid = flatten(merge(design.search, entrant.search))
     if not all(isinstance(options, list) and options for options in grid.values()):
         raise InputError("each setting under search needs a list of values.")
+    if math.prod(map(len, grid.values())) > MOST_CHOICES:
+        raise InputError(f"the search has more than the limit of {MOST_CHOICES:,} combinations.")
     choices = [dict(zip(grid, each, strict=True)) for each in product(*grid.values())]
     if len(choices) > 1 and not entrant.validation:
         raise InputError("a search needs `validation` problems, apart from eval_data.")
@@ -148,4 +154,7 @@ def _entry(design: Design, task: str, method: str, settings: Values, entrant: En
     probes = None
     if design.probe_samples:
         probes = {"eval_data": entrant.validation, "eval_samples": design.probe_samples}
-    return Entry(task, method, settings, entrant.validation, choices, seeds, evaluations, probes)
+    held_out = [*entrant.validation, *config.eval_data, *config.exclude_data]
+    return Entry(
+        task, method, settings, entrant.validation, choices, seeds, evaluations, probes, held_out
+    )

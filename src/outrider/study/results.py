@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from outrider.errors import InputError
+from outrider.measure.comparison import on_shared_problems
 from outrider.measure.history import Measured
-from outrider.measure.intervals import paired_margin
+from outrider.measure.intervals import margin_over_seeds
 from outrider.runs.folder import RunFolder
-from outrider.types import Floats
 
 
 class Point(NamedTuple):
@@ -85,16 +86,21 @@ def summary(points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str, float]:
-    """Paired by problem, with each problem's pass@k averaged over the seeds."""
-
-    def by_problem(points: Sequence[Point]) -> Floats:
-        k = [points[0].measured.evaluation.samples]
-        return np.mean([point.measured.tally().pass_at(k) for point in points], axis=0)
-
-    differences = by_problem(after) - by_problem(before)
-    margin = paired_margin(differences, np.ones(1) / len(after))
-    return {"change": float(differences.mean()), "change_margin": float(margin[0])}
+def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str, Any]:
+    """Paired by problem, with an interval over problems and seeds. The base model has no seed."""
+    tallies = on_shared_problems([point.measured.tally() for point in (*before, *after)])
+    if not tallies[0].keys:
+        raise InputError(
+            f"{before[0].measured.folder} and {after[0].measured.folder} share no problem, or "
+            f"their counts were deleted."
+        )
+    k = [min(point.measured.evaluation.samples for point in (*before, *after))]
+    first, second = np.split(np.stack([tally.pass_at(k) for tally in tallies]), [len(before)])
+    trained = [first, second] if before[0].tokens else [second]
+    differences = second.mean(0) - first.mean(0)
+    by_seed = (side.mean((1, 2)).tolist() for side in trained)
+    margin = margin_over_seeds(differences, 1 / len(after), *by_seed)
+    return {"change": float(differences.mean()), "change_margin": margin}
 
 
 def standing(
@@ -119,6 +125,8 @@ def standing(
         for mark in marks
     ]
     at_the_end = judged([each.end for each in outcomes])
+    caveats = (text for each in outcomes for text in each.end.measured.evaluation.caveats)
+    at_the_end["caveats"] = list(dict.fromkeys(caveats))
     return at_the_end | {"reached": len(reached), "at_level": at_the_level, "along": along}
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from outrider.runs.display import Display
+from outrider.study.inputs import StudyInputs
 from outrider.study.jobs import Command, Job
 
 
@@ -48,7 +49,7 @@ class Workers:
     """One for each GPU, or else for each core. A run resumes where it was stopped."""
 
     def __init__(self, out: Path, count: int | None, display: Display) -> None:
-        self.out, self.display = out, display
+        self.out, self.display, self.inputs = out, display, StudyInputs()
         self.all = list(map(Worker, _environments(count)))
         self.threads, self.idle = ThreadPoolExecutor(len(self.all)), SimpleQueue[Worker]()
         for worker in self.all:
@@ -57,7 +58,7 @@ class Workers:
     def run(self, jobs: Sequence[Job]) -> dict[Job, str]:
         """Why each one failed that did. The others go on without it."""
         for job in jobs:
-            job.write_settings()
+            job.write_settings(self.inputs)
         waiting = [job for job in jobs if any(job.commands())]
         failures: dict[Job, str] = {}
         results = zip(waiting, self.threads.map(self._complete, waiting), strict=True)

@@ -20,6 +20,7 @@ class Grade(NamedTuple):
     reward: float
     """NaN when there is none."""
     verdict: Verdict
+    """`unknown` from a reward function that returned a number alone."""
     extras: Mapping[str, Any] = MappingProxyType({})
     """Whatever else a reward function reported."""
 
@@ -45,6 +46,10 @@ class Verifier:
     def grade(self, attempts: Sequence[Attempt]) -> Sequence[Grade | None]:
         """None means that this verifier does not apply to the attempt."""
         raise NotImplementedError
+
+    def settle(self) -> bool:
+        """Whether the verdicts so far hold. Every rank calls it after a round of grading."""
+        return True
 
     def close(self) -> None:
         """Stop any workers."""

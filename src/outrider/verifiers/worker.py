@@ -10,6 +10,8 @@ import resource
 import signal
 import sys
 
+from outrider.sandbox.guest.confinement import lower_limit
+
 MEMORY_BYTES = 2 << 30
 
 
@@ -19,7 +21,7 @@ def main() -> None:
     from outrider.verifiers.algebra import equivalent, error_class
 
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        lower_limit(resource.RLIMIT_DATA, MEMORY_BYTES)
     replies, sys.stdout = sys.stdout, sys.stderr
     equivalent("\\sqrt{8}", "2\\sqrt{2}x")  # the parser's first use is slow, and is not timed
     print("ready", file=replies, flush=True)

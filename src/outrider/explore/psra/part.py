@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from outrider import ranks
-from outrider.config import DiscoveryConfig, Texts, TrainConfig
+from outrider.config import Count, DiscoveryConfig, Texts, TrainConfig
 from outrider.errors import InputError
 from outrider.explore.psra import allocation
 from outrider.explore.psra.discovery import Discovery, guided_prompt
@@ -37,13 +37,13 @@ class Psra(Part):
 
     repertoire: Path | None = None
     """A folder from outrider strategies. Without one, it is built first."""
-    probes: Annotated[int, Field(ge=2)] = 2
+    probes: Annotated[Count, Field(ge=2)] = 2
     """Rollouts that every arm of every problem gets."""
-    budget: NonNegativeInt = 10
+    budget: Annotated[int, Field(ge=0, le=1 << 16)] = 10
     """Further rollouts per problem, pooled over the step."""
-    cap: PositiveInt = 8
+    cap: Count = 8
     """The most of those for one arm."""
-    rounds: PositiveInt = 3
+    rounds: Count = 3
     """The budget is spent in so many rounds, each on what the last has shown."""
     allocation: Literal["greedy", "random"] = "greedy"
     """By the expected gain in mixed groups, or at random as a control."""
@@ -62,6 +62,7 @@ class Psra(Part):
     discovery: DiscoveryConfig = DiscoveryConfig()
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token"}}
+    needs_verdicts: ClassVar[bool] = True
     drops_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "PSRA: success of each arm's probes": ("share", {"psra/success/*": ""}),

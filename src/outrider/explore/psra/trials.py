@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outrider import ranks
-from outrider.runs.storage import write_whole
-from outrider.types import Ints, Problem, Request, States
+from outrider import fingerprints, ranks
+from outrider.rollouts.stage import graded
+from outrider.runs.storage import read_json, write_whole
+from outrider.types import Completion, Ints, Problem, Request, States
+from outrider.verifiers.verifier import Attempt
 
 DISCOVERY = 2
 """Sets its random numbers apart from training's and evaluation's."""
@@ -30,6 +32,10 @@ class TrialStore:
         self.workshop, self.folder = workshop, folder / "samples"
         self.tokens = 0
         """All that were generated for what has been asked, now or in an earlier run."""
+        bench = workshop.bench
+        bench.rewards.rule.needed_by = bench.rewards.rule.needed_by or "Finding strategies"
+        sampling = bench.config.model_dump(include={"seed", "temperature", "max_new_tokens"})
+        self.sampled_by = fingerprints.of_data(workshop.base.fingerprint(), sampling)
 
     def sample(self, what: str, problems: Sequence[Problem], count: int) -> Trials:
         rows, size = [], max(1, ROLLOUTS_PER_FILE // count)
@@ -50,14 +56,38 @@ class TrialStore:
         asked = [count, *((problem.tokens.tolist(), problem.answer) for problem in problems)]
         name = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
         path = self.folder / f"{name}.json"
-        if not ranks.once(path.exists)():
-            rollouts = self.workshop.bench.rollouts(DISCOVERY, int(name, 16))
-            groups = rollouts.sample([Request(problem, count) for problem in problems])
-            self.workshop.bench.sampler.sleep()
-            rows = [
-                (r.tokens.tolist(), r.text, int(r.verdict.correct))
-                for group in groups
-                for r in group.rollouts + group.unscored
-            ]
-            ranks.once(write_whole)(path, json.dumps(rows))
-        return json.loads(ranks.once(path.read_text)())
+        checks = [getattr(problem.checks, "job", problem.checks) for problem in problems]
+        columns = [fingerprints.of_row(problem.columns) for problem in problems]
+        graded_by = fingerprints.of_data(self.workshop.bench.rewards.fingerprint, checks, columns)
+        stored: Any = ranks.once(lambda: read_json(path) if path.exists() else {})()
+        if isinstance(stored, list):  # format version 1 did not say how they were graded
+            stored = {"sampled_by": self.sampled_by, "graded_by": None, "rows": stored}
+        if stored.get("sampled_by") != self.sampled_by:
+            rows = self._sampled(problems, count, int(name, 16))
+        elif stored["graded_by"] != graded_by:
+            rows = ranks.once(self._graded_again)(problems, stored["rows"])
+            self.workshop.bench.rewards.settle()
+        else:
+            return stored["rows"]
+        stored = {"sampled_by": self.sampled_by, "graded_by": graded_by, "rows": rows}
+        ranks.once(write_whole)(path, json.dumps(stored))
+        return rows
+
+    def _sampled(self, problems: Sequence[Problem], count: int, key: int) -> list[Any]:
+        rollouts = self.workshop.bench.rollouts(DISCOVERY, key)
+        groups = rollouts.sample([Request(problem, count) for problem in problems])
+        self.workshop.bench.sampler.sleep()
+        return [
+            (r.tokens.tolist(), r.text, int(r.verdict.correct))
+            for group in groups
+            for r in group.rollouts + group.unscored
+        ]
+
+    def _graded_again(self, problems: Sequence[Problem], rows: list[Any]) -> list[Any]:
+        bench, count, attempts = self.workshop.bench, len(rows) // len(problems), []
+        for place, (tokens, text, _) in enumerate(rows):
+            finished = tokens[-1] in bench.source.end_tokens
+            completion = Completion(np.array(tokens), np.empty(0), np.empty(0), finished)
+            attempts.append(Attempt(problems[place // count], completion, text))
+        (rollouts,) = graded([attempts], bench.rewards)
+        return [(r.tokens.tolist(), r.text, int(r.verdict.correct)) for r in rollouts]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from outrider.config import TrainConfig, Turns
+from outrider.config import Count, TrainConfig, Turns
 from outrider.errors import InputError
 from outrider.explore.svs import prompts, screening
 from outrider.part import Panels, Part, Solve, Step
@@ -45,7 +45,7 @@ class Svs(Part):
     """Problems with an accuracy in this range are the sources."""
     reward_band: tuple[Accuracy, Accuracy] = (1 / 8, 5 / 8)
     """A synthesis earns 1 if its variant's accuracy is in this range."""
-    syntheses: Annotated[int, Field(ge=2)] = 8
+    syntheses: Annotated[Count, Field(ge=2)] = 8
     """Syntheses for each correct solution; they form a group."""
     budget: NonNegativeFloat = 2.0
     """Rollouts for syntheses and variants, as a multiple of the step's own; 0 for no limit."""
@@ -63,6 +63,7 @@ class Svs(Part):
     """The variant is the reply's first fenced block, and not the whole reply."""
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token", "clip_high": 0.28}}
+    needs_verdicts: ClassVar[bool] = True
     drops_unmixed: ClassVar[bool] = True
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(
         ("countdown", "gym", "choice"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
 import site
 import struct
@@ -30,6 +31,13 @@ def libraries() -> list[Path]:
     python = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")]
     python += [*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib"]
     return [Path(path) for path in (*python, *SYSTEM) if Path(path).exists()]
+
+
+def lower_limit(kind: int, limit: int) -> None:
+    """A limit that the user's `ulimit` has set lower stays, since it cannot be raised."""
+    _, hard = resource.getrlimit(kind)
+    limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+    resource.setrlimit(kind, (limit, limit))
 
 
 class Confinement:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from .candidate import Candidate
-from .confinement import Confinement
+from .confinement import Confinement, lower_limit
 
 POLL_SECONDS = 0.02
 MOST_THREADS, MOST_OPEN_FILES, MOST_FILES = 64, 64, 1000
@@ -83,7 +83,7 @@ class Keeper:
         if sys.platform == "linux":
             limits[resource.RLIMIT_AS] = memory
         for kind, limit in limits.items():
-            resource.setrlimit(kind, (limit, limit))
+            lower_limit(kind, limit)
 
     def _watch(self, pid: int, seconds: float, output: int) -> str | None:
         """Until the judge has seen enough, or a limit is broken."""

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .confinement import Confinement, libraries
+from .confinement import Confinement, libraries, lower_limit
 from .judge import Judge
 from .keeper import Keeper
 
@@ -61,7 +61,7 @@ def _judge(keeper: socket.socket, confinement: Confinement | None) -> None:
     for stream in 0, 1:
         os.dup2(null, stream)
     if confinement:
-        resource.setrlimit(resource.RLIMIT_DATA, (JUDGE_MEMORY_BYTES, JUDGE_MEMORY_BYTES))
+        lower_limit(resource.RLIMIT_DATA, JUDGE_MEMORY_BYTES)
         confinement.enter()
     print("ready", file=results, flush=True)
     for line in jobs:

@@ -1,0 +1,35 @@
+"""Keeping keys and passwords out of whatever is stored or shown."""
+
+import re
+from typing import Any
+
+SECRET_NAME = re.compile(
+    r"(?:^|[_-])(?:password|passwd|secret|credentials?|authorization|api[_-]?key"
+    r"|(?:access|secret|private)[_-]?key(?:_id)?|(?:hf|hub|api|auth|access|bearer|session)[_-]token)$"
+    r"|^token$",
+    re.I,
+)
+URL_WITH_SECRET = re.compile(r"\w+://(?:[^/\s]*@\S*|\S*[?&][\w-]*(?:key|token|sig\w*)=\S*)", re.I)
+HIDDEN = "*" * 10
+"""What pydantic writes for a SecretStr."""
+
+
+def is_secret(name: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    return bool(SECRET_NAME.search(name) or URL_WITH_SECRET.fullmatch(value) or value == HIDDEN)
+
+
+def split_secrets(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that may be stored, and those that may not."""
+    public: dict[str, Any] = {}
+    secret: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            public[name], inner = split_secrets(value)
+            secret |= {name: inner} if inner else {}
+        elif any(is_secret(name, each) for each in (value if isinstance(value, list) else [value])):
+            secret[name] = value
+        else:
+            public[name] = value
+    return public, secret

@@ -1,0 +1,57 @@
+"""What a run was started on, beside its settings. A resume must have the same."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from outrider.errors import InputError
+from outrider.runs import storage
+
+INPUTS_FILE = "inputs.json"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Fingerprints."""
+
+    model: str
+    reference: str | None
+    problems: list[str]
+    columns: list[str]
+    """These two have the training set first, and then each evaluation set."""
+    code: dict[str, str]
+    """Of each of the user's rewards and methods."""
+    grading: str
+
+    @classmethod
+    def read(cls, run: Path) -> "Inputs | None":
+        """None for a run of format version 1."""
+        file = run / INPUTS_FILE
+        return cls(**storage.read_json(file)) if file.exists() else None
+
+    def write(self, run: Path) -> None:
+        storage.write_rows(run / INPUTS_FILE, [asdict(self)])
+
+    def edits_since(self, earlier: "Inputs") -> list[str]:
+        """The changes that --accept-changes lets pass."""
+        edits = [
+            f"the code of {name}"
+            for name, code in self.code.items()
+            if code != earlier.code.get(name, code)
+        ]
+        pairs = enumerate(zip(self.columns, earlier.columns, strict=True))
+        flags = ("--eval-data" if place else "--data" for place, (a, b) in pairs if a != b)
+        return edits + [f"a column of {flag}" for flag in dict.fromkeys(flags)]
+
+
+def check_problems(run: Path, stored: list[str], given: list[str]) -> None:
+    if stored != given:
+        flag = "--data" if stored[0] != given[0] else "--eval-data"
+        raise InputError(f"Cannot resume {run}: its {flag} problems have changed.")
+
+
+def check_base(run: Path, name: str, fingerprint: str, flag: str) -> None:
+    """Refuse a base model other than the one that the run began from."""
+    if (inputs := Inputs.read(run)) and inputs.model != fingerprint:
+        raise InputError(
+            f"{name} does not have the weights that {run} began from. Give that model with {flag}."
+        )

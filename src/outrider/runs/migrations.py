@@ -1,0 +1,79 @@
+"""From what format version 1 stored to today's terms, with the meaning that it had then."""
+
+import os
+import re
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from outrider.config import BUILT_IN_REWARDS
+from outrider.credentials import split_secrets
+from outrider.errors import InputError
+from outrider.problems.prompt_columns import PROMPT_COLUMNS
+from outrider.problems.sources import SAVED_DATASET, data_files
+from outrider.problems.splits import SPLIT_COLUMNS, files_of_split
+from outrider.runs.paths import Values, relocated
+from outrider.runs.storage import read_versioned_toml
+from outrider.verifiers.verdicts import reward_names
+
+OLD_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(?![a-z])")
+OLD_RULE = "Correct means a value of 1 or more from the first reward function that applied."
+NOW_BY_TOKEN = {"maxrl", "graded-maxrl", "bbg", "w-reinforce"}
+"""These parts averaged the loss per sequence."""
+
+
+def read_settings(path: Path) -> Values:
+    """A user's file of settings as it stands, or a run's config.toml as it reads today."""
+    values, version = read_versioned_toml(path)
+    if version is None:
+        return values
+    values = relocated(values, path.parent)
+    if version == 1:
+        day = date.fromtimestamp(path.stat().st_mtime)  # on no other could it be resumed
+        values = split_secrets(values)[0] | old_rules(values) | {"template_date": str(day)}
+        if values.get("api_key_env", "") not in os.environ:  # it may be the key itself
+            values.pop("api_key_env", None)
+    return values
+
+
+def old_rules(values: Values) -> Values:
+    """The settings under which a run grades and chooses its problems as version 1 did."""
+    rewards = values.get("reward", ["auto"])
+    rules: Values = {"ignore_columns": [*SPLIT_COLUMNS, *PROMPT_COLUMNS]}
+    if rewards[0] not in BUILT_IN_REWARDS:
+        rules |= {"verdict_from": reward_names(rewards), "verdict_threshold": 1.0}
+    elif len(rewards) > 1:
+        rules["verdict_from"] = rewards[:1]
+    trains = "method" in values or "discovery" in values
+    if "method" in values:
+        rules["keep_overlap"] = True
+    for key in values.keys() & {"data", "eval_data"}:
+        split = "train" if trains and key == "data" else "test"
+        rules[key] = [each for source in values[key] for each in _old_files(source, split)]
+    return rules
+
+
+def upgraded_evaluation(row: dict[str, Any]) -> dict[str, Any]:
+    if "caveats" in row:
+        return row
+    guessed = row["protocol"].get("reward", ["auto"])[0] not in BUILT_IN_REWARDS
+    return row | {"caveats": [OLD_RULE] if guessed else []}
+
+
+def _old_files(source: str, split: str) -> list[str]:
+    """A folder as the files that were read from it, unless they are the same today."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir() or any((folder / name).exists() for name in SAVED_DATASET):
+        return [source]
+    found = {}
+    for file in data_files(folder):
+        word = OLD_SPLIT_WORD.search(str(file.relative_to(folder)))
+        found[file] = word and word[1].replace("dev", "val")
+    named = set(filter(None, found.values()))
+    chosen = split if split in named else named.pop() if len(named) == 1 else "val"
+    files = [file for file, word in found.items() if word in (None, chosen)]
+    with suppress(InputError):
+        if files == files_of_split(folder, list(found), split):
+            return [source]
+    return list(map(str, files))

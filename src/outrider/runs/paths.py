@@ -1,0 +1,71 @@
+"""The paths in stored settings, which must hold from any folder and after a run has moved."""
+
+import copy
+import glob
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Values = dict[str, Any]
+SOURCES = ("data", "eval_data", "exclude_data", "responses")
+PATHS = (
+    *SOURCES,
+    *("model", "base_model", "reference", "reward", "method"),
+    *("discovery.writer", "psra.discovery.writer", "psra.repertoire"),
+)
+
+
+def anchored(values: Values) -> Values:
+    """With absolute paths. Names on the Hub and of tasks stay as they are."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(path) if _exists(path) else path  # noqa: PTH100
+
+    return _with_paths(values, absolute)
+
+
+def relocated(values: Values, folder: Path) -> Values:
+    """For a run that is now in `folder`: what has moved with it is found in its new place."""
+    old = str(values.get("out", folder))
+
+    def find(path: str) -> str:
+        if Path(path).is_absolute() != Path(old).is_absolute():
+            return path
+        way = os.path.relpath(path, old)
+        moved = os.path.abspath(folder / way)  # noqa: PTH100
+        stayed = Path(path).is_absolute() and way.startswith("..") and _exists(path)
+        return moved if not stayed and _exists(moved) else path
+
+    return anchored(_with_paths(values, find))
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or next(glob.iglob(path), None) is not None  # noqa: PTH110, PTH207
+
+
+def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
+    def changed(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(key, each) for each in value]
+        if not isinstance(value, str):
+            return value
+        if key == "method" and "+" in value:
+            return "+".join(changed(key, value.split("+")))
+        if key not in ("reward", "method"):
+            return change(value)
+        file, _, name = value.rpartition(":")
+        new = change(file) if file.endswith(".py") else None
+        # A plus sign in a method's path would be read as joining two parts.
+        return f"{new}:{name}" if new and (key == "reward" or "+" not in new) else value
+
+    values = copy.deepcopy(values)
+    for path in PATHS:
+        *outer, key = path.split(".")
+        table = values
+        for name in outer:
+            table = table.get(name, {})
+        served = key in ("model", "writer") and table.keys() & {"endpoint", "writer_endpoint"}
+        if key in table and not served:
+            table[key] = changed(key, table[key])
+    return values

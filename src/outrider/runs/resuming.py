@@ -1,0 +1,68 @@
+"""Which settings may differ when work in a folder is continued."""
+
+from pathlib import Path
+from typing import Any
+
+from outrider.config import EvalConfig, GradingConfig, SamplingConfig, TrainConfig
+from outrider.errors import InputError
+from outrider.runs.inputs import INPUTS_FILE
+from outrider.runs.paths import SOURCES
+from outrider.settings import Values, flag, flatten, plain_values
+from outrider.user_code import short_name
+
+MAY_CHANGE = {
+    *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),
+    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain", "stop_at"),
+    *("device", "precision", "fast_path", "token_budget", "cache_tokens", "concurrent_rollouts"),
+    *("trackers", "grading_workers", "code.python", "code.unsafe_no_isolation"),
+    *("api_key_env", "concurrent_requests", "retries"),
+    *("total_tokens", "eval_every_tokens", "snapshot_every", "offload", "recompute"),
+    *("rank_timeout", "sampler", "vllm", "loss.sampler_cap"),
+    *("verdict_from", "verdict_threshold"),
+}
+BY_CONTENT = {*SOURCES, "revision", "ignore_columns", "keep_overlap"}
+"""What these lead to is compared by its fingerprint, so a file or a model may move."""
+
+
+def check_settings(folder: Path, stored: Values, config: SamplingConfig) -> None:
+    free = MAY_CHANGE | BY_CONTENT
+    if isinstance(config, TrainConfig):
+        free |= {"psra.repertoire"}  # the run has its own copy
+        if (folder / INPUTS_FILE).exists():
+            free |= (
+                {"model", "reference"} if "reference" in stored and config.reference else {"model"}
+            )
+        elif not Path(stored["model"]).exists() and Path(config.model).is_dir():
+            free |= {"model"}  # format version 1 kept no fingerprint, and the model has moved
+    else:  # stored responses are graded again
+        free |= {*GradingConfig.model_fields, "base_model"}
+    old, new = _comparable(stored), _comparable(plain_values(config))
+    for key in sorted(old.keys() | new.keys()):
+        adds_samples = isinstance(config, EvalConfig) and key.rpartition(".")[2] == "samples"
+        if old.get(key) != new.get(key) and not (_is_among(key, free) or adds_samples):
+            raise InputError(
+                f"Cannot resume {folder} with {flag(key)} {new.get(key)!r}: "
+                f"it was started with {old.get(key)!r}."
+            )
+
+
+def changed_settings(stored: Values, config: TrainConfig) -> list[dict[str, Any]]:
+    old, new = _comparable(stored), _comparable(plain_values(config))
+    return [
+        {"setting": key, "from": old.get(key), "to": new.get(key)}
+        for key in sorted((old.keys() | new.keys()) - {"out", "quiet"})
+        if _is_among(key, MAY_CHANGE) and old.get(key) != new.get(key)
+    ]
+
+
+def _is_among(key: str, names: set[str]) -> bool:
+    return key in names or key.partition(".")[0] in names
+
+
+def _comparable(values: Values) -> Values:
+    """With the user's functions and classes by name, since their files may have moved."""
+    flat = {"verdict_from": [], **flatten(values)}
+    flat["reward"] = list(map(short_name, flat["reward"]))
+    if "method" in flat:
+        flat["method"] = "+".join(map(short_name, flat["method"].split("+")))
+    return flat

@@ -1,0 +1,57 @@
+"""What a study's runs are made from. A finished run is reused only while that stays the same."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from outrider import fingerprints
+from outrider.config import TrainConfig
+from outrider.errors import InputError
+from outrider.problems.reading import read_tables
+from outrider.settings import Values, train_config
+from outrider.user_code import load_object
+
+
+class StudyInputs:
+    """Reads each model, source and file of code once."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[str, str], str | None] = {}
+
+    def of(self, settings: Values, held_out: list[Any]) -> dict[str, str | None]:
+        """Fingerprints by name. None for what cannot be read, which the run itself will report."""
+        config = train_config(None, settings | {"out": "-"})
+        found: dict[str, str | None] = {"the method": config.method}
+        for name in filter(None, (config.model, config.reference)):
+            found[name] = self._once("model", name, partial(_of_model, name, config))
+        sources = [("train", config.data), ("test", [*config.eval_data, *held_out])]
+        for split, source in ((split, s) for split, each in sources for s in each):
+            work = partial(_of_source, source, split, config)
+            found[f"{source!s:.200} ({split})"] = self._once(split, str(source), work)
+        for reference in (*config.reward, *config.method.split("+")):
+            if ":" in reference:
+                found[reference] = self._once("code", reference, partial(_of_code, reference))
+        return found
+
+    def _once(self, kind: str, name: str, work: Callable[[], str]) -> str | None:
+        if (kind, name) not in self.known:
+            self.known[kind, name] = None
+            with suppress(InputError):
+                self.known[kind, name] = work()
+        return self.known[kind, name]
+
+
+def _of_model(name: str, config: TrainConfig) -> str:
+    from outrider.models.source import inspect_model
+
+    return inspect_model(name, config.revision if name == config.model else None).fingerprint()
+
+
+def _of_source(source: Any, split: str, config: TrainConfig) -> str:
+    rows = (row for table in read_tables([source], split, config) for row in table.rows.values())
+    return fingerprints.of_data(list(map(fingerprints.of_row, rows)))
+
+
+def _of_code(reference: str) -> str:
+    return fingerprints.CodeFingerprint(load_object(reference)).value
