@@ -91,7 +91,7 @@ def test_a_read_only_run_folder(train, monkeypatch):
     run = train()
     run.path.chmod(0o555)
     if os.geteuid() == 0:  # who may write anywhere
-        monkeypatch.setattr(os, "access", lambda path, _: os.stat(path).st_mode & 0o200)
+        monkeypatch.setattr(os, "access", lambda path, _: path.stat().st_mode & 0o200)
     with pytest.raises(InputError, match="it is read-only"):
         train(resume=True, steps=3)
     run.path.chmod(0o755)

@@ -70,18 +70,18 @@ def test_so_do_new_hidden_tests(evaluate, monkeypatch, capsys):
 def test_another_prompt_or_one_other_weight_is_refused_and_nothing_is_lost(evaluate, tmp_path):
     def chats(system):
         messages = [{"role": "system", "content": system}, {"role": "user", "content": "q"}]
-        return [{"prompt": messages}]
+        return {"data": [{"prompt": messages}], "reward": lambda prompts: [1] * len(prompts)}
 
     model = tiny.save_model(tmp_path / "model")
-    evaluate(model=model, data=chats("a"))
+    evaluate(model=model, **chats("a"))
     before = snapshot(tmp_path / "eval")
     with pytest.raises(InputError, match="the prompts have changed"):
-        evaluate(model=model, data=chats("b"))
+        evaluate(model=model, **chats("b"))
     nudged = tiny.plain_model(model)
     nudged.model.norm.weight.data[3] += 1e-4
     nudged.save_pretrained(model)
     with pytest.raises(InputError, match="the model has changed"):
-        evaluate(model=model, data=chats("a"))
+        evaluate(model=model, **chats("a"))
     assert snapshot(tmp_path / "eval") == before
 
 
@@ -128,7 +128,8 @@ class Judge:
         self.least = least
     def __call__(self, completions):
         import {late}
-        return [count(c) * {helper}.scale() >= LIMIT + self.least + len(WORDS) - 1 for c in completions]
+        least = LIMIT + self.least + len(WORDS) - 1
+        return [count(c) * {helper}.scale() >= least for c in completions]
 reward = functools.partial(Judge(0))
 """
 
@@ -168,7 +169,7 @@ def test_a_resume_refuses_changed_code_unless_told(train, tmp_path, monkeypatch,
 
 def test_a_resume_refuses_other_columns_and_a_changed_method(train, tmp_path):
     file = tmp_path / "method.py"
-    source = "import outrider\nclass Mine(outrider.Part):\n    def shape(self, g, a):\n        return a * 2"
+    source = "import outrider\nclass Mine(outrider.Part):\n  def shape(self, g, a): return a * 2"
     file.write_text(source)
     settings = {"method": f"{file}:Mine", "resume": True}
     train(data=keyed("a", level=1), steps=1, **settings)
@@ -191,7 +192,7 @@ def test_adapters_are_never_merged_into_another_base(train, evaluate, tmp_path):
         lambda: evaluate(model=run.path / "adapter"),
         lambda: evaluate(model=run.path),
     ):
-        with pytest.raises(InputError, match="does not have the weights that .* began from"):
+        with pytest.raises(InputError, match=r"does not have the weights that .* began from"):
             attempt()
     assert snapshot(run.path) == before
     exported = outrider.export(run.path, out=tmp_path / "exported", base_model=original)
@@ -219,7 +220,9 @@ def test_a_run_keeps_to_its_commit_on_the_hub(train, tmp_path, monkeypatch):
     assert_same_run(whole.path, train(resume=True, steps=3, **settings).path)
 
 
-def test_a_template_that_prints_the_date_resumes_on_another_day(train, tmp_path, monkeypatch):
+def test_a_template_that_prints_the_date_resumes_on_another_day(
+    train, tmp_path, monkeypatch, capsys
+):
     model, tokenizer = tiny.save_model(tmp_path / "model"), tiny.make_tokenizer()
     tokenizer.chat_template = "{{ strftime_now('%d %m') }}" + tiny.CHAT_TEMPLATE
     tokenizer.save_pretrained(model)
@@ -233,6 +236,13 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(train, tmp_path,
 
     monkeypatch.setattr(transformers.utils.chat_template_utils, "datetime", Tomorrow)
     assert_same_run(whole.path, train(model=model, steps=3, resume=True).path)
+    outrider.inspect_data(keyed("1"), model=model, max_new_tokens=8, template_date="2031-07-04")
+    assert "04 07<bos>" in capsys.readouterr().out
+    # The stored date wins over today's.
+    later = {"model": model, "template_date": "2031-07-04"}
+    train("dated", **later)
+    resumed = train("dated", model=model, steps=3, resume=True)
+    assert_same_run(train("dated whole", steps=3, **later).path, resumed.path)
 
 
 def test_discovery_grades_its_stored_samples_again(llama, tmp_path, sampled):

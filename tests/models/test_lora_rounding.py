@@ -1,4 +1,4 @@
-"""A LoRA update that is far below one step of bf16 still reaches the sampler and the saved model."""
+"""A LoRA update far below one step of bf16 still reaches the sampler and the saved model."""
 
 import pytest
 import tiny

@@ -160,5 +160,5 @@ def test_a_server_that_refuses_them_qualifies_the_result(server, tmp_path):
 def test_another_endpoints_samples_are_not_reused(server, tmp_path):
     outrider.evaluate(**server.settings, out=tmp_path)
     other = {"endpoint": f"{server.settings['endpoint']}/other/v1"}
-    with pytest.raises(InputError, match="--endpoint .* was started with"):
+    with pytest.raises(InputError, match=r"--endpoint .* was started with"):
         outrider.evaluate(**server.settings | other, out=tmp_path)

@@ -15,6 +15,7 @@ from same_run import assert_same_run
 import outrider
 from outrider import InputError
 from outrider.cli import main
+from outrider.learn.optimizer import Optimizer
 
 HELD_OUT = {"eval_data": [{"question": "9"}], "eval_samples": 4, "eval_every": 1}
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -42,12 +43,26 @@ def test_a_diverging_run_stops_and_keeps_what_was_good(train, capsys, steps, lr,
     assert_same_run(run.path, train("whole", steps=steps, **settings).path)
 
 
+def test_so_does_one_whose_weights_stay_of_their_size(train, tmp_path):
+    with pytest.raises(InputError, match=r"diverged in step 1. The log-probability .* fell by"):
+        train(
+            model=tiny.save_model(tmp_path / "model", initializer_range=1.0), lr=1, max_new_tokens=20
+        )
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
 @pytest.mark.parametrize("steps", [3, 30])
 def test_so_does_one_whose_gradients_are_never_finite(train, monkeypatch, steps):
     run = train(checkpoint_every=1, keep_checkpoints=1)
     before = saved(run.path)
-    monkeypatch.setattr(torch.nn.utils, "get_total_norm", lambda _: torch.nan)
-    with pytest.raises(InputError, match="No gradient .* was finite"):
+    step = Optimizer.step
+
+    def poisoned(optimizer, lr):
+        next(iter(optimizer.weights.values())).grad.fill_(torch.nan)
+        return step(optimizer, lr)
+
+    monkeypatch.setattr(Optimizer, "step", poisoned)
+    with pytest.raises(InputError, match=r"No gradient .* was finite"):
         train(resume=True, steps=steps)
     assert saved(run.path) == before
 

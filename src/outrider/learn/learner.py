@@ -31,6 +31,8 @@ IDLE = Example(_TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 
 LARGEST_FALL, PROBES = 4.0, 8
 """A step has wrecked the model if its own rollouts then lose so many nats a token, in the median
 of so many. A sound step costs them hundredths."""
+LARGEST_GROWTH = 10.0
+"""Or if the norm of the trained weights grows by this factor."""
 Logprobs = dict[Example, Floats]
 
 
@@ -53,6 +55,7 @@ class Learner:
         self.logit_rows = budgets.logit_rows(policy)
         self.base = base or FrozenBase(policy)
         self.passes = 0
+        self.weight_norm = self.optimizer.weight_norm()
 
     def update(self, batch: Batch, step: int = 1) -> Metrics:
         lr, self.passes = learning_rate(self.config, step), 0
@@ -102,6 +105,9 @@ class Learner:
 
     def _check_for_divergence(self, examples: list[Example], old: Logprobs) -> None:
         """Ruined weights may be finite, so they are tried on what they have just learnt from."""
+        before, self.weight_norm = self.weight_norm, self.optimizer.weight_norm()
+        if not self.weight_norm <= LARGEST_GROWTH * before:
+            raise Diverged(f"The weights' norm went from {before:.3g} to {self.weight_norm:.3g}.")
 
         def fall(probes: list[Example]) -> float:
             new = self.score(probes)

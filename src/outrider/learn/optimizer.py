@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -28,8 +29,8 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """The gradient's norm. If that is not finite, nothing changes."""
         gradients = [w.grad for w in self.weights.values() if w.grad is not None]
-        ours = [g.to_local() for g in gradients] if self.policy.root else gradients  # type: ignore[attr-defined]
-        norm = math.hypot(*ranks.gather(float(torch.nn.utils.get_total_norm(ours))))
+        ours = self._local(gradients)
+        norm = _norm(ours)
         if math.isfinite(norm):
             if norm > self.config.max_grad_norm:
                 torch._foreach_mul_(ours, self.config.max_grad_norm / (norm + 1e-6))
@@ -37,6 +38,13 @@ class Optimizer:
             self.adam.step()
         self.adam.zero_grad()
         return norm
+
+    @torch.no_grad()
+    def weight_norm(self) -> float:
+        return _norm(self._local(list(self.weights.values())))
+
+    def _local(self, tensors: list[Any]) -> list[Tensor]:
+        return [each.to_local() for each in tensors] if self.policy.root else tensors
 
     def save(self, folder: Path) -> None:
         """With the weights. One process writes those so that `from_pretrained` reads them."""
@@ -65,3 +73,8 @@ class Optimizer:
         ):
             name, _, key = label.rpartition("/")
             self.adam.state[self.weights[name]][key] = moments[label]
+
+
+def _norm(shards: list[Tensor]) -> float:
+    """Over every rank's."""
+    return math.hypot(*ranks.gather(float(torch.nn.utils.get_total_norm(shards))))

@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from datetime import date
+from functools import cache
 from itertools import cycle
 from typing import Any
 
@@ -72,8 +74,11 @@ class PromptBuilder:
         if not self.templated:
             return "\n\n".join(message["content"] for message in messages)
         config, prefilled = self.config, messages[-1]["role"] == "assistant"
-        # The template's clock stands still, or a resume on another day would change every prompt.
-        options = {"strftime_now": config.template_date.strftime, **config.template_options}
+        template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
+        options = {
+            "chat_template": _dated(template, config.template_date),
+            **config.template_options,
+        }
         if config.thinking is not None:
             options["enable_thinking"] = config.thinking
         try:
@@ -119,3 +124,16 @@ class PromptBuilder:
         # A base model completes a stub as it stands.
         completes = item.checks.stub and self.tokenizer and not self.templated
         return None if completes or ASKS_FOR_CODE.search(text) else INSTRUCTIONS[item.checks.kind]
+
+
+@cache
+def _dated(template: str, day: date) -> str:
+    """The template with its clock stopped, or a resume on another day would change every prompt.
+
+    transformers passes no function to a template, so a macro stands in for its `strftime_now`.
+    """
+    if "strftime_now" not in template:
+        return template
+    codes = (f"%{pad}{letter}" for letter in "aAbBcdDeFHIjmMpSTxXyY" for pad in ("", "-"))
+    filters = "".join(f" | replace({code!r}, {day.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(form) %}{{ form" + filters + " }}{% endmacro %}\n" + template
