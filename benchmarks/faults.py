@@ -1,4 +1,4 @@
-"""Faults that take minutes to stage: kills, a dead rank, a hung rank, and a long run."""
+"""Faults that take minutes to stage: kills, a dead rank, a hung rank, exits, and a long run."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ from outrider.runs.storage import read_rows
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from same_run import assert_same_run
 
-KILLS = 20
+KILLS, EXITS = 20, 50
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 TORCHRUN = "-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2"
 
@@ -90,6 +90,24 @@ def hung_rank(folder: Path) -> str:
         return next(line for line in agent.stderr.readlines() if line.startswith("error: "))
 
 
+def never(completions):
+    return [0] * len(completions)
+
+
+def exits(folder: Path) -> str:
+    """Runs with nothing to train end soonest after their last collective, and so are the test."""
+    idle = f"--reward {__file__}:never --method dars --dars.cap 8 --prompts-per-step 2 --steps 2"
+    idle += f" --model {folder}/model --data task:countdown:validation"
+    busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        launch = [sys.executable, *f"{TORCHRUN} -m outrider train {idle}".split()]
+        runs = (subprocess.run([*launch, f"--out={folder}/{n}"], **QUIET) for n in range(EXITS))
+        clean = sum(run.returncode == 0 for run in runs)
+    finally:
+        busy.kill()
+    return f"{clean} of {EXITS} two-rank runs ended with status 0, beside a busy process"
+
+
 def long_run(folder: Path) -> str:
     memory = []
 
@@ -109,7 +127,7 @@ def long_run(folder: Path) -> str:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (kills, dead_rank, hung_rank, long_run)}
+    trials = {trial.__name__: trial for trial in (kills, dead_rank, hung_rank, exits, long_run)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trials", nargs="*", default=trials, help=", ".join(trials))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

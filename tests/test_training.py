@@ -143,7 +143,7 @@ def test_steps_without_signal_leave_the_weights_alone(train, llama, method, resu
         ({"group_size": 1}, "Raise --group-size"),
         (
             {"eval_data": [{"question": "1 + 1 ="}]},
-            "left out 1 row found also in the evaluation set",
+            "left out 1 row found also in --eval-data",
         ),
     ],
 )
@@ -156,7 +156,9 @@ def test_a_run_that_cannot_learn_says_why_at_once(train, capsys, settings, advic
 def test_a_generation_config_that_transformers_will_not_save_costs_no_checkpoint(train, tmp_path):
     model = tiny.save_model(tmp_path / "model")
     (tmp_path / "model" / "generation_config.json").write_text('{"temperature": 0.6}')
-    assert saved(train(model=model).model)
+    run = train(model=model)
+    assert saved(run.model)
+    assert json.loads((run.model / "generation_config.json").read_text())["temperature"] == 0.6
 
 
 def test_length_dependent_rotary_embeddings_take_the_plain_path(train, tmp_path, capsys):

@@ -5,17 +5,16 @@ from typing import Any
 
 SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:password|passwd|secret|credentials?|authorization|api[_-]?key"
-    r"|(?:access|secret|private)[_-]?key(?:_id)?|(?:hf|hub|api|auth|access|bearer|session)[_-]token)$"
-    r"|^token$",
+    r"|(?:access|secret|private)[_-]?key(?:_id)?|(?:hf|hub|api|auth|access|bearer)[_-]token)$",
     re.I,
 )
 URL_WITH_SECRET = re.compile(r"\w+://(?:[^/\s]*@\S*|\S*[?&][\w-]*(?:key|token|sig\w*)=\S*)", re.I)
 HIDDEN = "*" * 10
-"""What pydantic writes for a SecretStr."""
+"""Stands for a secret in stored settings. pydantic writes it for a SecretStr."""
 
 
 def is_secret(name: str, value: Any) -> bool:
-    if not isinstance(value, str):
+    if not (value and isinstance(value, str)):
         return False
     return bool(SECRET_NAME.search(name) or URL_WITH_SECRET.fullmatch(value) or value == HIDDEN)
 
@@ -33,3 +32,11 @@ def split_secrets(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         else:
             public[name] = value
     return public, secret
+
+
+def masked(settings: dict[str, Any]) -> dict[str, Any]:
+    """With HIDDEN in the place of each secret."""
+    public, secret = split_secrets(settings)
+    for name in secret:
+        public[name] = masked(settings[name]) if isinstance(settings[name], dict) else HIDDEN
+    return public

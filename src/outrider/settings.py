@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from outrider.catalogue import PARTS, find_parts, find_recipe, table_name
 from outrider.config import SamplingConfig, TrainConfig
-from outrider.credentials import is_secret, split_secrets
+from outrider.credentials import HIDDEN, is_secret, masked
 from outrider.errors import InputError, did_you_mean
 from outrider.problems.tasks import task_defaults
 from outrider.runs.migrations import read_settings
@@ -94,11 +94,21 @@ def plain_values(config: SamplingConfig) -> Values:
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
     values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
     values["verdict_from"] = verdict_names(config)
-    public, _ = split_secrets(values)
-    return anchored({key: value for key, value in public.items() if value != {}})
+    return anchored({key: value for key, value in masked(values).items() if value != {}})
 
 
 def _given(file: Path | None, overrides: Values) -> Values:
+    values = _with_stored(file, overrides)
+    for path, value in flatten(values).items():
+        if isinstance(value, str) and value == HIDDEN:
+            if path == "vllm.options.hf_token":  # vLLM then takes the user's login
+                del values["vllm"]["options"]["hf_token"]
+            else:
+                raise InputError(f"{flag(path)} is a secret, and was not stored. Give it again.")
+    return values
+
+
+def _with_stored(file: Path | None, overrides: Values) -> Values:
     values = merge(read_settings(file) if file else {}, overrides)
     stored = Path(values.get("out") or "", CONFIG_FILE)
     if not (values.get("out") and stored.is_file()):

@@ -63,8 +63,10 @@ class Trainer:
         self.idle_steps = 0
         """The steps in a row whose updates were all discarded."""
 
-    def _load(self) -> None:
+    def load(self) -> None:
         config, checkpoint, reference = self.config, self.start.checkpoint, self.reference_source
+        if checkpoint:
+            self.display.say(f"Resuming after step {self.progress.step}")
         torch.manual_seed(config.seed)  # LoRA's initial weights
         self.policy = self.bench.load_policy(
             config.temperature,
@@ -97,6 +99,7 @@ class Trainer:
             if done := self._has_nothing_to_do():
                 self.display.say(f"{self.config.out} is finished at step {self.progress.step}.")
             else:
+                self.load()
                 with self.interrupts:
                     self.begin()
                     self._train_and_save()
@@ -150,9 +153,6 @@ class Trainer:
     def begin(self) -> None:
         config = self.config
         start, rewards = self.start, self.bench.rewards
-        if start.checkpoint:
-            self.display.say(f"Resuming after step {self.progress.step}")
-        self._load()
         for change in start.changes:
             values = f"{flag(change['setting'])} {change['from']} → {change['to']}"
             edited = change["setting"] == "inputs.edited"
@@ -248,7 +248,8 @@ class Trainer:
             if not self.idle_steps:
                 self.checkpoints.save(self.progress, self.learner.optimizer.save)
             update_report(self.folder, self.display)
-        self.display.warn(f"Stopped. To continue: {self._resume_command()}")
+        if self.progress.step:
+            self.display.warn(f"Stopped. To continue: {self._resume_command()}")
 
     def _resume_command(self) -> str:
         values = plain_values(self.config)

@@ -253,3 +253,12 @@ def test_discovery_grades_its_stored_samples_again(llama, tmp_path, sampled):
         found = repertoires.discover(llama, tmp_path / "found", reward=f"{file}:reward")
         assert found.findings["unguided_accuracy"] == value
     assert sampled == []
+
+
+def test_verdicts_return_once_what_the_reward_reads_is_mended(evaluate, tmp_path):
+    def reward(completions):
+        return [float((tmp_path / "score").read_text())] * len(completions)
+
+    for score, expected in ("0.5", None), ("1", 1):
+        (tmp_path / "score").write_text(score)
+        assert evaluate(reward=reward)[0].avg == expected

@@ -136,3 +136,13 @@ def test_a_response_that_lm_eval_logs_for_each_filter_counts_once():
 def test_rows_that_are_left_out_are_stored_with_the_result(evaluate):
     (result,) = evaluate(data=[{"question": "a"}, {"question": "b" * 600}])
     assert result.caveats[0].startswith("1 row was left out: those over 504 tokens")
+
+
+@pytest.mark.parametrize("steps", [(0.0, 10.0), ("step_0", "checkpoint-10")])
+def test_steps_are_never_pooled(steps):
+    rows = [
+        row for n, step in enumerate(steps) for row in responses([1], lambda _, n=n: n, step=step)
+    ]
+    assert [(e.step, e.avg) for e in outrider.evaluate(responses=rows)] == [(0, 0), (10, 0.25)]
+    with pytest.raises(InputError, match="its step is 'final'"):
+        outrider.evaluate(responses=responses([1], lambda _: 1, step="final"))

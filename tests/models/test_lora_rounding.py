@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from outrider.config import LoraConfig
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
-from outrider.models.source import inspect_adapter
+from outrider.models.source import inspect_adapter, inspect_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 
 
-@pytest.mark.parametrize("reloaded", [False, True], ids=["in training", "as an adapter"])
+@pytest.mark.parametrize("reloaded", [None, "adapter", "model"])
 def test_the_sampler_keeps_a_small_update(tmp_path, reloaded):
     folder = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16, **WIDE)
     policy = tiny.load_policy(folder, "bf16", fast=False, lora=LoraConfig(rank=4))
@@ -21,9 +21,11 @@ def test_the_sampler_keeps_a_small_update(tmp_path, reloaded):
         if "lora_B" in name:
             weight.data.normal_(std=3e-5)
     exact = dict(policy.weights(torch.float32))
+    policy.save_trained(tmp_path / "adapter")
+    policy.save_whole(tmp_path / "model")
     if reloaded:
-        policy.save_trained(tmp_path / "adapter")
-        source = inspect_adapter(tmp_path / "adapter", None)
+        saved = tmp_path / reloaded
+        source = inspect_model(str(saved)) if reloaded == "model" else inspect_adapter(saved, None)
         policy = Policy.load(source, choose_hardware("cpu", "bf16"), fast=False)
     sampled, base = policy.for_sampling().state_dict(), load_file(f"{folder}/model.safetensors")
     update, kept = (

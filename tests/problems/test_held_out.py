@@ -97,7 +97,7 @@ def test_evaluation_problems_are_left_out_of_training_and_named(train, capsys):
     again = [{"question": "X  0."}, {"question": "x 2"}]
     run = train(data=[*TRAINING, *again], eval_data=TESTS, eval_samples=1, eval_limit=1)
     assert trained_on(run) == {row["question"] for row in TRAINING}
-    assert "left out 2 rows found also in the evaluation set data (4, 5)" in capsys.readouterr().err
+    assert "left out 2 rows found also in --eval-data (4, 5)" in capsys.readouterr().err
     assert run.evaluations[0].caveats == []
     assert trained_on(train("later", data=[*TRAINING, *again], exclude_data=TESTS)) == trained_on(
         run

@@ -46,7 +46,9 @@ def test_a_diverging_run_stops_and_keeps_what_was_good(train, capsys, steps, lr,
 def test_so_does_one_whose_weights_stay_of_their_size(train, tmp_path):
     with pytest.raises(InputError, match=r"diverged in step 1. The log-probability .* fell by"):
         train(
-            model=tiny.save_model(tmp_path / "model", initializer_range=1.0), lr=1, max_new_tokens=20
+            model=tiny.save_model(tmp_path / "model", initializer_range=1.0),
+            lr=1,
+            max_new_tokens=20,
         )
     assert not (tmp_path / "run/checkpoints").exists()
 
@@ -276,7 +278,9 @@ def test_secrets_in_settings_are_not_stored(train, tmp_path, capsys):
         "judged": {"api_key": SECRET, "url": f"https://a:{SECRET}@b.c"},
     }
     train(**settings)
-    run = train(resume=True, steps=3, **settings)
+    with pytest.raises(InputError, match="api-key is a secret, and was not stored"):
+        train(resume=True, steps=3, method=[Judged])
+    run = train(resume=True, steps=3, **settings | {"vllm": {}})
     assert "tokenizer_mode" in (run.path / "config.toml").read_text()
     assert_stored_nowhere(tmp_path, capsys)
 

@@ -77,6 +77,7 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
     trainer = Trainer(train_config(None, settings), RunFolder(folder / "run"), [])
     trainer.display.errors.quiet = True  # random weights would earn every warning
     with trainer.bench.running():
+        trainer.load()
         trainer.begin()
         first, groups = trainer.train_step()
         examples = [Example(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]

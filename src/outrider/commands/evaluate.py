@@ -1,5 +1,6 @@
 """`outrider eval`: of models, of an endpoint, or of responses that exist already."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
@@ -207,14 +208,24 @@ def _responses_by_evaluation(
                         f"{table.name}, row {each.number} has neither a prompt nor an id, so the "
                         f"samples of its problem cannot be told. Name one with --prompt-column."
                     )
-                step = str(each.row.get("step", 0))
                 problem = each.item.text, each.item.answer
-                found[int(step) if step.isdecimal() else 0, name][problem].append(each)
+                found[_step_of(each, table.name), name][problem].append(each)
     for note in unread.notes():
         display.warn(note)
     if not found:
         raise InputError("No response is left.")
     return found, score_columns.pop(), unread.caveats()
+
+
+def _step_of(answered: Answered, source: str) -> int:
+    """Responses from different steps are of different models, and must not be pooled."""
+    value = answered.row.get("step")
+    if found := re.fullmatch(r"(?:[A-Za-z_]+-?)?(\d+)(?:\.0*)?", str(value or 0).strip()):
+        return int(found[1])
+    raise InputError(
+        f"{source}, row {answered.number}: its step is {value!r:.40}. That column is read as the "
+        f"training step, so make it a whole number, or rename it."
+    )
 
 
 def _attempts(problems: list[list[Answered]], rewards: Rewards | ScoreReader) -> Arrivals:

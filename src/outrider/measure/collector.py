@@ -140,7 +140,7 @@ class Collector:
         counts = Counter[str]()
         # What a function reads from files or servers cannot be seen, so its verdicts on a
         # finished evaluation are never taken over.
-        stale = self.by_function and bool(self.file.tally().keys)
+        stale = self.rewards.rule.reopened or (self.by_function and bool(self.file.tally().keys))
         for row in self.file.rows():
             if change := self._other_origin(row, origin):
                 if not isinstance(self.config, TrainConfig):

@@ -18,37 +18,37 @@ def hold_out(training: Reading, eval_sets: Sequence[EvalSet], config: TrainConfi
     They stay with --keep-overlap, and where one source is given for both.
     """
     tables = [layout.table for layout in training.layouts]
-    kept_out: dict[str, list[Item]] = {}
-    for each in eval_sets:
-        if not (config.keep_overlap or _among(each.sources, tables)):
-            kept_out[f"in the evaluation set {each.name}"] = each.all_items
-    for table in read_split(config.exclude_data, "test", config):
-        if not _among([table], tables):
-            items = read_problems(table.name, [table], config).items
-            kept_out.setdefault("in --exclude-data", []).extend(items)
+    marked = [s for s in eval_sets if config.keep_overlap or _among(s.sources, tables)]
+    clean = [each for each in eval_sets if all(each is not other for other in marked)]
+    _leave_out([item for each in clean for item in each.all_items], "--eval-data", training)
+    excluded = [
+        t for t in read_split(config.exclude_data, "test", config) if not _among([t], tables)
+    ]
+    _leave_out(read_problems("", excluded, config).items, "--exclude-data", training)
 
-    for where, items in kept_out.items():
-        shared = overlap(items, training.items).trained
-        if shared and len(shared) == len(training.items):
-            raise InputError(
-                f"Every training problem is also {where}. Split them, or add --keep-overlap to "
-                f"train on them all the same."
-            )
-        for item in shared:
-            training.leave_out(item, f"found also {where}")
-        gone = set(map(id, shared))
-        training.items = [item for item in training.items if id(item) not in gone]
-
-    warnings = []
-    for each in eval_sets:
-        items, is_clean = each.reading.items, f"in the evaluation set {each.name}" in kept_out
-        if not is_clean and (seen := overlap(items, training.items).held_out):
+    evaluated = [item for each in marked for item in each.reading.items]
+    trained_on, warnings = set(map(id, overlap(evaluated, training.items).held_out)), []
+    for each in marked:
+        if seen := sum(id(item) in trained_on for item in each.reading.items):
             each.caveats.append(
-                f"{len(seen):,} of the {len(items):,} problems of {each.name} are also trained "
-                f"on, so its results are on training problems, and not held out."
+                f"{seen:,} of the {len(each.reading.items):,} problems of {each.name} are also "
+                f"trained on, so its results are on training problems, and not held out."
             )
             warnings.append(each.caveats[-1])
     return warnings
+
+
+def _leave_out(held_out: list[Item], flag: str, training: Reading) -> None:
+    shared = overlap(held_out, training.items).trained
+    if shared and len(shared) == len(training.items):
+        raise InputError(
+            f"Every training problem is also in {flag}. Split them, or add --keep-overlap to "
+            f"train on problems that are evaluated."
+        )
+    for item in shared:
+        training.leave_out(item, f"found also in {flag}")
+    gone = set(map(id, shared))
+    training.items = [item for item in training.items if id(item) not in gone]
 
 
 def _among(sources: Sequence[Table], tables: Sequence[Table]) -> bool:

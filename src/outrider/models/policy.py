@@ -4,7 +4,7 @@ import copy
 import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,12 +19,14 @@ from outrider.errors import InputError, first_line
 from outrider.models.attention import IMPLEMENTATION
 from outrider.models.hardware import Hardware
 from outrider.models.inference_linear import InferenceLinear
-from outrider.models.rounding import added
+from outrider.models.rounding import rounded
 from outrider.models.series import SHARDS
 from outrider.models.source import MERGE_FIRST, ModelSource
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+MERGED_FILE = ".merged-lora"
+"""Marks a model whose weights differ from bf16 numbers by an update that rounding must keep."""
 
 
 @dataclass
@@ -107,7 +109,7 @@ class Policy:
                 a, b = (self._whole(f"{layer}.lora_{x}.default.weight") for x in "AB")
                 module = self.model.get_submodule(layer)
                 change = module.scaling["default"] * b @ a
-                weight = added(weight, change.T if module.fan_in_fan_out else change, dtype)
+                weight = rounded(weight + (change.T if module.fan_in_fan_out else change), dtype)
             yield name, weight
 
     def fingerprint(self) -> str:
@@ -141,6 +143,8 @@ class Policy:
         device = CPU if ranks.is_first() else "meta"
         weights = {name: w.to(device) for name, w in self.weights(dtype or self.hardware.master)}
         self._save(_with_weights(self.skeleton, weights), folder)
+        if self.adapters:
+            ranks.once((folder / MERGED_FILE).touch)()
 
     def _whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         weight = self.parameters[name].detach().to(self.hardware.device, dtype)
@@ -148,13 +152,13 @@ class Policy:
 
     @ranks.once
     def _save(self, model: Any, folder: Path, **options: Any) -> None:
-        # transformers loads generation configs that it refuses to save, such as a temperature
-        # without do_sample. Losing a checkpoint to that would be worse than losing the settings.
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:
-            model.generation_config = GenerationConfig(eos_token_id=sorted(self.source.end_tokens))
+        # transformers loads generation configs that its save_pretrained refuses, such as a
+        # temperature without do_sample.
+        settings, model.generation_config = model.generation_config, GenerationConfig()
         model.save_pretrained(folder, **options)
+        model.generation_config = settings
+        if model is not self.adapters:
+            settings.to_json_file(folder / "generation_config.json")
         self.source.tokenizer.save_pretrained(folder)
 
 
@@ -172,6 +176,12 @@ def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) 
         raise InputError(f"Cannot load {weights}: {first_line(error)}") from error
     if missing := report["missing_keys"]:  # transformers has filled them with random numbers
         raise InputError(f"{weights} lacks {len(missing)} weights, such as {min(missing)}.")
+    if dtype == torch.bfloat16 and Path(weights, MERGED_FILE).exists():
+        exact = dict(
+            _read(replace(source, adapter=None), checkpoint, "auto", fast).named_parameters()
+        )
+        for name, weight in model.named_parameters():
+            weight.data = rounded(exact.pop(name).data, weight.dtype)
     return _with_adapter_merged(model, source.adapter) if source.adapter else model
 
 
@@ -196,7 +206,7 @@ def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedMod
         if weight is not None and weight.dtype == torch.bfloat16:
             weight.data = weight.data.float()
             layer.merge()
-            weight.data = added(weight.data, weight.new_zeros(()), torch.bfloat16)
+            weight.data = rounded(weight.data, torch.bfloat16)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(All adapters are|Already following adapters)")
         return adapted.merge_and_unload()

@@ -1,4 +1,4 @@
-"""Adding a small change to bf16 weights without losing it."""
+"""Rounding weights to bf16 without losing a small update."""
 
 from functools import cache
 
@@ -9,22 +9,19 @@ PERIOD = 65521
 """A prime, so that the pattern of thresholds lines up with no row length."""
 
 
-def added(weight: Tensor, change: Tensor, dtype: torch.dtype) -> Tensor:
-    """`weight + change` in `dtype`.
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight in `dtype`, and unchanged in the mean.
 
-    Rounding to the nearest bf16 number would undo every change below half a step, which is most
-    of a LoRA update. So each sum is rounded up or down at a threshold of its own, and the change
-    is kept in the mean. The thresholds are fixed, so the same weights always give the same result.
+    Rounding to the nearest bf16 number would undo every change to a bf16 base that is below half
+    a step, which is most of a LoRA update. So each number is rounded up or down at a threshold of
+    its own. The thresholds are fixed, so the same weights always give the same result.
     """
-    total = (weight + change).contiguous()
-    if dtype != torch.bfloat16:
-        return total.to(dtype)
-    bits, thresholds = total.float().view(torch.int32).flatten(), _thresholds(total.device)
-    whole = len(bits) // PERIOD * PERIOD
-    bits[:whole].view(-1, PERIOD).add_(thresholds)
-    bits[whole:].add_(thresholds[: len(bits) - whole])
+    if dtype != torch.bfloat16 or weight.dtype == dtype:
+        return weight.to(dtype)
+    bits, thresholds = weight.float().flatten().view(torch.int32), _thresholds(weight.device)
+    bits = bits + thresholds.repeat(-(-len(bits) // PERIOD))[: len(bits)]
     # bf16 is the upper half of fp32.
-    return (bits >> 16).to(torch.int16).view(torch.bfloat16).view(total.shape)
+    return (bits >> 16).to(torch.int16).view(torch.bfloat16).view(weight.shape)
 
 
 @cache

@@ -23,7 +23,9 @@ from outrider.measure.verdict import Finding
 from outrider.types import Metrics
 
 STEPS_FOR_ETA = 20
-RARE = ("timed out", "unscored")
+RARE = ("no answer", "timed out", "unscored")
+ANSWERED = "correct, of those with an answer"
+"""Shown only where some had none. A reward function cannot even report that."""
 
 
 class _Output:
@@ -193,6 +195,7 @@ def _change_table(
         if label in after
         for a, b in [(before[label][0], after[label][0])]
         if a or b or label not in RARE
+        if label != ANSWERED or first.no_answer or last.no_answer
     ]
     return ["", "reference" if first.step < 0 else "before", f"step {last.step}", "change"], rows
 
@@ -202,6 +205,7 @@ def _interval_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
         [label, f"{value:.1%}", " to ".join(f"{end:.1%}" for end in interval or ())]
         for label, (value, interval) in _rows(result).items()
         if value or label not in RARE
+        if label != ANSWERED or result.no_answer
     ]
     return ["", "share", "95% interval"], rows
 
@@ -217,7 +221,7 @@ def _rows(
     }
     failures = {
         "no answer": (result.no_answer, None),
-        "correct, of those with an answer": (
+        ANSWERED: (
             result.pass_at[1] / answered if answered else 0.0,
             None,
         ),

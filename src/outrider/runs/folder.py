@@ -192,7 +192,10 @@ class RunFolder:
         """Go on from what the same rewards have shown before, and store what they show now."""
         stored = ranks.once(self._read_if_there)(VERDICTS)
         if stored and stored["grading"] == grading:
-            rule.load_state_dict(stored)
+            # Where there are only samples, they are graded again, and show it anew.
+            rule.reopened = stored["absent"] and not self.has_trained()
+            if not rule.reopened:
+                rule.load_state_dict(stored)
 
         def store(withdrawn: bool) -> None:
             if withdrawn:

@@ -46,7 +46,10 @@ class Inputs:
 def check_problems(run: Path, stored: list[str], given: list[str]) -> None:
     if stored != given:
         flag = "--data" if stored[0] != given[0] else "--eval-data"
-        raise InputError(f"Cannot resume {run}: its {flag} problems have changed.")
+        raise InputError(
+            f"Cannot resume {run}: its {flag} problems have changed. Restore them, or start a "
+            f"run in another --out."
+        )
 
 
 def check_base(run: Path, name: str, fingerprint: str, flag: str) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config import BUILT_IN_REWARDS
-from outrider.credentials import split_secrets
 from outrider.errors import InputError
 from outrider.problems.prompt_columns import PROMPT_COLUMNS
 from outrider.problems.sources import SAVED_DATASET, data_files
@@ -31,7 +30,7 @@ def read_settings(path: Path) -> Values:
     values = relocated(values, path.parent)
     if version == 1:
         day = date.fromtimestamp(path.stat().st_mtime)  # on no other could it be resumed
-        values = split_secrets(values)[0] | old_rules(values) | {"template_date": str(day)}
+        values |= old_rules(values) | {"template_date": str(day)}
         if values.get("api_key_env", "") not in os.environ:  # it may be the key itself
             values.pop("api_key_env", None)
     return values

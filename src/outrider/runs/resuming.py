@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config import EvalConfig, GradingConfig, SamplingConfig, TrainConfig
+from outrider.credentials import masked
 from outrider.errors import InputError
 from outrider.runs.inputs import INPUTS_FILE
 from outrider.runs.paths import SOURCES
@@ -61,7 +62,7 @@ def _is_among(key: str, names: set[str]) -> bool:
 
 def _comparable(values: Values) -> Values:
     """With the user's functions and classes by name, since their files may have moved."""
-    flat = {"verdict_from": [], **flatten(values)}
+    flat = {"verdict_from": [], **flatten(masked(values))}
     flat["reward"] = list(map(short_name, flat["reward"]))
     if "method" in flat:
         flat["method"] = "+".join(map(short_name, flat["method"].split("+")))

@@ -70,6 +70,8 @@ class VerdictRule:
         self.values: dict[str, set[float]] = {}
         """Up to three values of each reward that was read without a threshold."""
         self.graded = self.absent = False
+        self.reopened = False
+        """These rewards gave no verdicts when they last ran, so stored grades hold none."""
         self.needed_by: str | None = None
         """What cannot go on without verdicts."""
         self.on_change: list[Callable[[bool], None]] = []
