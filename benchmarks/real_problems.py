@@ -55,6 +55,7 @@ def main() -> None:
         "steps": 10**6,
         "total_tokens": TOKENS,
         "keep_checkpoints": 1,
+        "loss": {"average": "sequence"},  # as in the reported runs, and as GRPO has it
     }
     del settings["out"]
 

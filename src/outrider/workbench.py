@@ -123,7 +123,8 @@ class Workbench:
         problems = self.held_out[number]
         respond = partial(self.respond, problems, self.eval_sets[number].protocol)
         identity = {"weights": weights, "model": model}
-        return Responder(respond, problems, lambda place: problems[place].tokens, identity)
+        ends = sorted(self.source.end_tokens)
+        return Responder(respond, problems, lambda place: (problems[place].tokens, ends), identity)
 
     def decode(self, completions: list[Completion]) -> list[str]:
         ids = [tuple(completion.tokens.tolist()) for completion in completions]

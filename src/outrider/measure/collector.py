@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Responder(NamedTuple):
     respond: Respond
     problems: Sequence[Problem]
     prompt: Callable[[int], Any]
-    """All that it reads of the problem in that place."""
+    """All that it reads of the problem in that place, and whatever ends its response."""
     identity: dict[str, str]
     """Fingerprints of its `weights` as loaded, and of the `model`'s files or server."""
     caveats: Sequence[str] = ()
@@ -131,6 +131,8 @@ class Collector:
             samples_file=self.file.name,
             caveats=[*caveats, *tally.caveats, *_caveats_of(tally)],
         )
+        if not rule.by_built_in:
+            evaluation = replace(evaluation, no_answer=None)
         self.folder.record_evaluation(evaluation)
         return evaluation
 

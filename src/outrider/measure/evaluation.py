@@ -28,7 +28,8 @@ class Evaluation:
     majority: float | None
     """Of a vote among equivalent answers; None where answers are not comparable, as with code."""
     majority_interval: Interval | None
-    no_answer: float
+    no_answer: float | None
+    """None unless a built-in verifier gives the verdicts."""
     cut_off: float
     timed_out: float
     unscored: float

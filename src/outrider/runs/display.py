@@ -23,9 +23,7 @@ from outrider.measure.verdict import Finding
 from outrider.types import Metrics
 
 STEPS_FOR_ETA = 20
-RARE = ("no answer", "timed out", "unscored")
-ANSWERED = "correct, of those with an answer"
-"""Shown only where some had none. A reward function cannot even report that."""
+RARE = ("timed out", "unscored")
 
 
 class _Output:
@@ -164,6 +162,8 @@ class Display:
                 self.table(*_interval_table(last))
             else:
                 self.table(*_change_table(first, last, on_all_problems))
+            if last.pass_at and last.no_answer is None:
+                self.say("Only a built-in verifier tells a wrong answer from no answer.")
             for caveat in caveats:
                 self.warn(f"{last.dataset}: {caveat}")
 
@@ -195,7 +195,6 @@ def _change_table(
         if label in after
         for a, b in [(before[label][0], after[label][0])]
         if a or b or label not in RARE
-        if label != ANSWERED or first.no_answer or last.no_answer
     ]
     return ["", "reference" if first.step < 0 else "before", f"step {last.step}", "change"], rows
 
@@ -205,7 +204,6 @@ def _interval_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
         [label, f"{value:.1%}", " to ".join(f"{end:.1%}" for end in interval or ())]
         for label, (value, interval) in _rows(result).items()
         if value or label not in RARE
-        if label != ANSWERED or result.no_answer
     ]
     return ["", "share", "95% interval"], rows
 
@@ -213,7 +211,9 @@ def _interval_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
 def _rows(
     result: Evaluation, with_failures: bool = True
 ) -> dict[str, tuple[float, Interval | None]]:
-    n, answered = result.samples, 1 - result.no_answer
+    n, correct_if_answered = result.samples, None
+    if result.no_answer is not None:
+        correct_if_answered = result.pass_at[1] / ((1 - result.no_answer) or 1)
     rows: dict[str, tuple[float | None, Interval | None]] = {
         **{f"pass@{k}": (result.pass_at[k], result.pass_at_interval[k]) for k in doublings(n)},
         f"avg@{n}": (result.avg, result.avg_interval),
@@ -221,11 +221,7 @@ def _rows(
     }
     failures = {
         "no answer": (result.no_answer, None),
-        ANSWERED: (
-            result.pass_at[1] / answered if answered else 0.0,
-            None,
-        ),
-        "cut off": (result.cut_off, None),
+        "correct, of those with an answer": (correct_if_answered, None),
         "timed out": (result.timed_out, None),
         "unscored": (result.unscored, None),
     }

@@ -21,7 +21,7 @@ MAY_CHANGE = {
     *("rank_timeout", "sampler", "vllm", "loss.sampler_cap"),
     *("verdict_from", "verdict_threshold"),
 }
-BY_CONTENT = {*SOURCES, "revision", "ignore_columns", "keep_overlap"}
+BY_CONTENT = {*SOURCES, "revision", "keep_overlap"}
 """What these lead to is compared by its fingerprint, so a file or a model may move."""
 
 
