@@ -34,6 +34,8 @@ from outrider.user_code import IN_MEMORY
 from outrider.workshop import Workshop
 
 TRAINING = 0
+HIGH_RATE = 1e-3
+"""No higher rate is advised after a run has diverged."""
 MOST_IDLE_STEPS = 3
 """So many steps in a row may have all their updates discarded."""
 
@@ -278,7 +280,7 @@ class Trainer:
         if self.can_save and not self.progress.step:
             return f"{error} That is so before any training, so check --model and the method."
         earlier = (change["from"] for change in self.start.changes if change["setting"] == "lr")
-        lr = min([self.config.lr / 10, *earlier])
+        lr = min([self.config.lr / 10, HIGH_RATE, *earlier])
         newest = self.checkpoints.newest()
         kept = f"The run goes back to {newest}" if newest else "The run has no checkpoint yet"
         return (

@@ -28,7 +28,7 @@ from outrider.types import Batch, Completion, Example, Floats, Metrics
 _TOKEN = np.zeros(1, np.int32)
 IDLE = Example(_TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN)
 """What a rank runs when it is short of work. It has no weight."""
-LARGEST_FALL, PROBES = 4.0, 8
+LARGEST_FALL, PROBES = 2.5, 8
 """A step has wrecked the model if its own rollouts then lose so many nats a token, in the median
 of so many. A sound step costs them hundredths."""
 LARGEST_GROWTH = 10.0
