@@ -15,7 +15,7 @@ import psutil
 
 import outrider
 from outrider.lab.pretrain import untrained
-from outrider.runs.storage import read_rows
+from outrider.storage import read_rows
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from same_run import assert_same_run

@@ -15,9 +15,9 @@ from contextlib import closing
 from pathlib import Path
 
 from outrider.config import GradeConfig
-from outrider.problems.reading import read_tables
-from outrider.problems.responses import ResponseTable, text_attempt, unread_problem
-from outrider.verifiers.rewards import Rewards
+from outrider.data.dataset import read_tables
+from outrider.data.responses import ResponseTable, text_attempt, unread_problem
+from outrider.rewards.combined import Rewards
 
 REPEATS = 3
 WARM_UP = {"answer": "\\sqrt{8}", "response": "\\boxed{2\\sqrt{2}}"}

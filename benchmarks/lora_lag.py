@@ -18,7 +18,7 @@ from outrider.config import LoraConfig
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model
-from outrider.runs.storage import read_rows, read_toml
+from outrider.storage import read_rows, read_toml
 
 SEQUENCES = 64
 

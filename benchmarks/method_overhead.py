@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from outrider import Group, InputError, Step
-from outrider.catalogue import PARTS
-from outrider.method import Method
-from outrider.settings import train_config
+from outrider.algorithms.method import Method
+from outrider.algorithms.registry import PARTS
+from outrider.runs.settings import train_config
 from outrider.types import Problem, Rollout, Verdict
 
 PROMPTS, GROUP_SIZE, TOKENS, REPEATS = 16, 8, 192, 5

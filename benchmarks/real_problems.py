@@ -10,13 +10,13 @@ import random
 from contextlib import closing
 from pathlib import Path
 
-from outrider.runs.display import Display
+from outrider.console import Display
 from outrider.runs.folder import RunFolder
-from outrider.runs.interrupts import Interrupts
-from outrider.runs.storage import read_toml, write_rows
+from outrider.storage import read_toml, write_rows
 from outrider.study.jobs import Job
 from outrider.study.results import Point, change_in_reach, summary
 from outrider.study.workers import Workers
+from outrider.training.interrupts import Interrupts
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.toml"
 PROBLEMS, SAMPLES = 200, 32

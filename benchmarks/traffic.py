@@ -9,7 +9,7 @@ import psutil
 from workloads import coin_flip
 
 import outrider
-from outrider import ranks
+from outrider import distributed
 
 
 class Meter(outrider.Callback):
@@ -23,8 +23,8 @@ class Meter(outrider.Callback):
 
 
 if __name__ == "__main__":
-    with ranks.joined("cpu", 600):
-        out = ranks.once(mkdtemp)()
+    with distributed.joined("cpu", 600):
+        out = distributed.once(mkdtemp)()
         outrider.train(
             model=sys.argv[1],
             data=[{"question": f"What is {n} + {n}?", "mixed": True} for n in range(6)],
@@ -39,4 +39,4 @@ if __name__ == "__main__":
             precision="bf16",
             quiet=True,
         )
-        ranks.once(shutil.rmtree)(out)
+        distributed.once(shutil.rmtree)(out)

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import save_file
 
 import outrider
-from outrider import ranks
+from outrider import distributed
+from outrider.algorithms.losses import Ppo
 from outrider.config import TrainConfig
-from outrider.learn.learner import Learner
-from outrider.learn.losses import Ppo
+from outrider.training.learner import Learner
 from outrider.types import Batch
 
 SVS = {"prompt": "pose {solution}", "fenced": False, "screen": False, "least_successes": 1}
@@ -61,7 +61,9 @@ def gradients(models, out):
     """Of fixed rollouts: all of them, and so few that a rank has none."""
     groups = tiny.ragged_examples()
     for name, batch in {"all": Batch(groups, 9), "one": Batch([groups[0][:1]], 9)}.items():
-        policy = tiny.load_policy(str(models / "llama"), "fp64", sharded=ranks.count() > 1)
+        policy = tiny.load_policy(
+            str(models / "llama"), "fp64", sharded=distributed.world_size() > 1
+        )
         config = TrainConfig(model="-", data="-", out="-", token_budget=24, loss={"entropy": 0.1})
         learner, found = Learner(policy, config, Ppo()), {}
 
@@ -72,7 +74,7 @@ def gradients(models, out):
 
         learner.optimizer.step = keep
         learner.update(batch)
-        ranks.once(save_file)(found, out / f"{name}.safetensors")
+        distributed.once(save_file)(found, out / f"{name}.safetensors")
 
 
 def alike(models, out):
@@ -91,25 +93,25 @@ def faults(models, out):
 
     def digits(completions):
         calls.append(1)
-        if ranks.rank() == 1 and len(calls) > 1:
+        if distributed.rank() == 1 and len(calls) > 1:
             raise KeyError("on one rank")
         return tiny.digits(completions)
 
     class Signal(outrider.Part):
         def finish_step(self, groups):
-            if ranks.rank() == 1:
+            if distributed.rank() == 1:
                 os.kill(os.getpid(), signal.SIGTERM)
             return {}
 
     class Stray(outrider.Part):
         def explore(self, step):
-            return step.rollouts.sample([outrider.Request(step.problems[ranks.rank()], 2)])
+            return step.rollouts.sample([outrider.Request(step.problems[distributed.rank()], 2)])
 
     def graded_on_one(completions, trainer_state):
-        top = 0.5 if ranks.rank() == 1 and trainer_state.global_step else 1
+        top = 0.5 if distributed.rank() == 1 and trainer_state.global_step else 1
         return [top * reward for reward in tiny.digits(completions)]
 
-    outrider.verifiers.function.RETRY_SECONDS = ()
+    outrider.rewards.function.RETRY_SECONDS = ()
     for name, changes in {
         "raises": {"reward": digits},
         "signal": {"method": [Signal]},
@@ -121,7 +123,7 @@ def faults(models, out):
         try:
             train(models, out / name, "plain", **changes)
         except BaseException as error:
-            (out / f"{name}-{ranks.rank()}.txt").write_text(repr(error))
+            (out / f"{name}-{distributed.rank()}.txt").write_text(repr(error))
     for threshold in 1, 0:
         train(models, out / "regraded", "grpo", steps=1, resume=True, verdict_threshold=threshold)
 
@@ -130,14 +132,14 @@ def resumed(models, out):
     """Runs that another number of ranks began."""
     for name in "dars", "lora":
         begun = out / f"{name}-begun"
-        ranks.once(shutil.copytree)(models / f"{name}-begun", begun)
+        distributed.once(shutil.copytree)(models / f"{name}-begun", begun)
         train(models, begun, name, resume=True)
 
 
 if __name__ == "__main__":
     models, out = map(Path, sys.argv[1:])
     torch.set_num_threads(1)
-    with ranks.joined("cpu", 120), exact_norms():
+    with distributed.joined("cpu", 120), exact_norms():
         alike(models, out)
         resumed(models, out)
         faults(models, out)

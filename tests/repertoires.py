@@ -1,7 +1,7 @@
 """A repertoire for a random model, which has no strategy that could pass by right."""
 
 import outrider
-from outrider.explore.psra.repertoire import Certificate, Strategy
+from outrider.algorithms.psra.repertoire import Certificate, Strategy
 
 PROBLEMS = [{"question": f"{i} + {i} =", "answer": 2 * i} for i in range(24)]
 DISCOVERY = {"samples": 4, "components": 4, "trials": 2, "wording_prompt": "say {solution}"}

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import tiny
 
-from outrider.learn.learner import Learner
-from outrider.workbench import Workbench
+from outrider.rollouts.runtime import Runtime
+from outrider.training.learner import Learner
 
 TOKENIZER = tiny.make_tokenizer()
 
@@ -20,15 +20,15 @@ class Script:
     def __init__(self, monkeypatch, replies):
         self.replies = {key: itertools.cycle(texts) for key, texts in replies.items()}
         self.asked, self.batches, self.texts = [], [], {}
-        load_policy, update = Workbench.load_policy, Learner.update
+        load_policy, update = Runtime.load_policy, Learner.update
 
-        def loading(bench, *arguments, **keywords):
-            policy = load_policy(bench, *arguments, **keywords)
-            bench.sampler.generate = self.generate
+        def loading(runtime, *arguments, **keywords):
+            policy = load_policy(runtime, *arguments, **keywords)
+            runtime.sampler.generate = self.generate
             return policy
 
-        monkeypatch.setattr(Workbench, "load_policy", loading)
-        monkeypatch.setattr(Workbench, "decode", lambda _, each: [self.texts[c] for c in each])
+        monkeypatch.setattr(Runtime, "load_policy", loading)
+        monkeypatch.setattr(Runtime, "decode", lambda _, each: [self.texts[c] for c in each])
         monkeypatch.setattr(
             Learner, "update", lambda s, b, n: self.batches.append(b) or update(s, b, n)
         )

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from outrider.cli import main
-from outrider.settings import train_config
+from outrider.runs.settings import train_config
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,7 +6,7 @@ import tiny
 import torch
 from expected_updates import METHODS, N, outcomes
 
-from outrider.learn.optimizer import Optimizer
+from outrider.training.optimizer import Optimizer
 
 SUCCESS_RATES = {"a": 0.04, "b": 0.15, "c": 0.4, "d": 0.75}
 PROBLEMS_EACH = 450

@@ -13,10 +13,10 @@ from folders import write_rows
 
 import outrider
 from outrider import InputError
-from outrider.catalogue import PARTS, table_name
+from outrider.algorithms.registry import PARTS, table_name
 from outrider.config import EvalConfig, TrainConfig
-from outrider.settings import command_config, setting_paths, train_config
-from outrider.verifiers import function
+from outrider.rewards import function
+from outrider.runs.settings import command_config, setting_paths, train_config
 
 UNLIMITED = {
     *("seed", "steps", "total_tokens", "token_budget", "max_prompt_tokens", "log_groups"),

@@ -14,7 +14,7 @@ from tiny import group_of, make_method
 
 import outrider
 from outrider import Callback, InputError, Part
-from outrider.catalogue import PARTS
+from outrider.algorithms.registry import PARTS
 from outrider.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -162,7 +162,7 @@ def test_state_that_cannot_be_saved_is_refused_before_training(train, tmp_path):
 def test_callbacks_see_the_run_and_can_end_it(train):
     events = []
 
-    class Watch(Callback):
+    class Validator(Callback):
         def on_step(self, metrics, groups):
             events.append(("step", metrics["step"], len(groups)))
             return metrics["step"] == 2
@@ -173,7 +173,7 @@ def test_callbacks_see_the_run_and_can_end_it(train):
         def on_checkpoint(self, folder):
             events.append(folder.name)
 
-    run = train(steps=9, eval_data=[{"question": "x"}], callbacks=[Watch()])
+    run = train(steps=9, eval_data=[{"question": "x"}], callbacks=[Validator()])
     assert events == [
         ("evaluation", 0),
         ("step", 1, 3),

@@ -132,14 +132,14 @@ def gloo_threads():
     return sum("pt_gloo" in name for name in names)
 atexit.register(lambda: pathlib.Path(sys.argv[1], "left").write_text(str(gloo_threads())))
 import torch.distributed as dist
-from outrider import ranks
-with ranks.joined("cpu", 600):
-    assert ranks.gather(1) == [1, 1] and gloo_threads()
+from outrider import distributed
+with distributed.joined("cpu", 600):
+    assert distributed.gather(1) == [1, 1] and gloo_threads()
     if sys.argv[2] == "fails":
         dist.destroy_process_group = lambda *_: time.sleep(600)  # as NCCL's may
-        if ranks.rank():
+        if distributed.rank():
             raise KeyError("on one rank")
-        ranks.gather(None)
+        distributed.gather(None)
 """
 
 

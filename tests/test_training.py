@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outrider
-from outrider.learn.learner import Learner
+from outrider.training.learner import Learner
 
 HELD_OUT = [{"question": f"{i} + 1 =", "answer": i + 1} for i in range(10, 16)]
 

@@ -5,12 +5,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from outrider.method import Method
+from outrider.algorithms.method import Method
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model
-from outrider.settings import train_config
-from outrider.types import Completion, Example, Group, Problem, Rollout, Verdict
+from outrider.runs.settings import train_config
+from outrider.types import Completion, Group, Problem, Rollout, TrainingSample, Verdict
 
 VOCABULARY = [
     "<eos>",
@@ -127,7 +127,7 @@ def ragged_examples(seed=0):
         responses = [random_tokens(rng, rng.integers(4, 14)) for _ in range(size)]
         first = responses[0]
         responses += [first, first[:2], np.append(first[:3], EOS), np.array([EOS])]
-        groups.append([Example(prompt, completion(r), rng.normal()) for r in responses])
+        groups.append([TrainingSample(prompt, completion(r), rng.normal()) for r in responses])
     return groups
 
 

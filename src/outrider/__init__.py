@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from outrider.errors import InputError
 
 if TYPE_CHECKING:
+    from outrider.algorithms.part import Part, Step, Tokens
     from outrider.api import (
         check,
         compare,
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
         train,
         write_report,
     )
-    from outrider.callbacks import Callback
-    from outrider.part import Part, Step, Tokens
+    from outrider.training.callbacks import Callback
     from outrider.types import Batch, Group, Request
 
 __all__ = [

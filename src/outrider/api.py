@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider import config as schemas
-from outrider import ranks
-from outrider.callbacks import Callback
+from outrider import distributed
 from outrider.errors import InputError
 from outrider.runs.folder import RunFolder
-from outrider.settings import command_config, train_config
+from outrider.runs.settings import command_config, train_config
+from outrider.training.callbacks import Callback
 
 if TYPE_CHECKING:
-    from outrider.explore.psra.repertoire import Repertoire
-    from outrider.measure.comparison import Comparison
-    from outrider.measure.evaluation import Evaluation
-    from outrider.problems.reading import Reading
+    from outrider.algorithms.psra.repertoire import Repertoire
+    from outrider.data.dataset import LoadedDataset
+    from outrider.evaluation.comparison import Comparison
+    from outrider.evaluation.evaluation import Evaluation
     from outrider.runs.folder import Run
 
 
@@ -42,7 +42,7 @@ def train(
         return dry_run(checked, folder)
     with _joined(checked, even_alone=checked.offload):
         with folder.claimed(checked):
-            from outrider.trainer import Trainer
+            from outrider.training.trainer import Trainer
 
             Trainer(checked, folder, callbacks).run()
         return folder.read()
@@ -60,7 +60,7 @@ def evaluate(config: str | Path | None = None, /, **settings: Any) -> "list[Eval
         return run_evaluation(checked)
 
 
-def inspect_data(*sources: Any, **settings: Any) -> "Reading":
+def inspect_data(*sources: Any, **settings: Any) -> "LoadedDataset":
     """Show how problems are read, and what is left out."""
     from outrider.commands.data import show_data
 
@@ -90,8 +90,8 @@ def compare(*runs: str | Path, **settings: Any) -> "dict[str, Comparison]":
 
 def write_report(*runs: str | Path, **settings: Any) -> Path:
     """Write one offline page on one or several runs, and say what it finds."""
+    from outrider.console import Display
     from outrider.report import page
-    from outrider.runs.display import Display
 
     config = command_config(schemas.ReportConfig, None, _with("runs", runs, settings))
     display = Display(config.quiet)
@@ -105,7 +105,7 @@ def find_strategies(config: str | Path | None = None, /, **settings: Any) -> "Re
     checked = command_config(schemas.StrategiesConfig, Path(config) if config else None, settings)
     folder = RunFolder(checked.out)
     with _joined(checked), folder.claimed(checked):
-        from outrider.commands.strategies import run_discovery
+        from outrider.algorithms.psra.command import run_discovery
 
         return run_discovery(checked, folder)
 
@@ -140,7 +140,7 @@ def check(config: str | Path | None = None, /, **settings: Any) -> dict[str, str
 
 
 def _joined(config: schemas.EngineConfig, even_alone: bool = False) -> AbstractContextManager[None]:
-    return ranks.joined(config.device, config.rank_timeout, even_alone)
+    return distributed.joined(config.device, config.rank_timeout, even_alone)
 
 
 def _with(key: str, arguments: Sequence[Any], settings: dict[str, Any]) -> dict[str, Any]:

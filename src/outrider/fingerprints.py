@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from outrider.user_code import is_installed, is_users
+from outrider.user_code.references import is_installed, is_users
 
 DEEPEST = 40
 PLAIN = (str, bytes, int, float, complex, type(None), np.generic)

@@ -145,7 +145,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
+class TrainingSample:
     """A sequence to learn from. `advantage` and `weight` are scalars or one value per token."""
 
     prompt: Ints
@@ -163,11 +163,11 @@ class Example:
 class Batch:
     """The loss is the weighted sum over all tokens of all groups' examples, over `divisor`."""
 
-    groups: list[list[Example]]
+    groups: list[list[TrainingSample]]
     divisor: float
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     """The frozen base's hidden states, with a row for each prompt and response."""
 
     response: Floats

@@ -10,7 +10,7 @@ import tiny
 import outrider
 from outrider import InputError
 from outrider.cli import main
-from outrider.measure import collector
+from outrider.evaluation import evaluator
 
 PROBLEMS = tiny.HELD_OUT
 
@@ -31,7 +31,7 @@ def test_added_samples_give_what_one_evaluation_would(evaluate, tmp_path):
 
 
 def test_an_interrupted_evaluation_samples_only_what_it_lacks(evaluate, tmp_path, monkeypatch):
-    monkeypatch.setattr(collector, "SAVE_ROLLOUTS", 16)
+    monkeypatch.setattr(evaluator, "SAVE_ROLLOUTS", 16)
     calls = []
 
     def reward(completions):

@@ -13,7 +13,7 @@ from same_run import assert_same_run
 
 import outrider
 from outrider import InputError
-from outrider.rollouts.engine import FastSampler
+from outrider.inference.engine import FastSampler
 
 HELD_OUT = {"eval_data": tiny.HELD_OUT, "eval_samples": 4, "split_by": ""}
 
@@ -58,7 +58,9 @@ def test_so_does_a_change_in_what_the_reward_reads(evaluate, tmp_path):
 
 def test_so_do_new_hidden_tests(evaluate, monkeypatch, capsys):
     code = "```python\ndef f(x):\n    return 1\n```"
-    monkeypatch.setattr("outrider.workbench.Workbench.decode", lambda _, each: [code] * len(each))
+    monkeypatch.setattr(
+        "outrider.rollouts.runtime.Runtime.decode", lambda _, each: [code] * len(each)
+    )
     task = {"prompt": "write f(x)", "test_list": ["assert f(1) == 1"]}
     assert evaluate(data=[task], reward="code", samples=2)[0].avg == 1
     assert evaluate(data=[task], reward="code", samples=2)[0].avg == 1

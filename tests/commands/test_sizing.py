@@ -6,7 +6,7 @@ from transformers import Qwen2Config
 
 import outrider
 from outrider import InputError
-from outrider.rollouts.engine import FastSampler
+from outrider.inference.engine import FastSampler
 
 SEVEN_BILLION = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
 SEVEN_BILLION |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import outrider
 from outrider import InputError
 from outrider.cli import COMMANDS
-from outrider.measure.evaluation import Evaluation
-from outrider.measure.tally import Tally
-from outrider.runs.storage import read_rows, read_toml
+from outrider.evaluation.counts import ProblemCounts
+from outrider.evaluation.evaluation import Evaluation
+from outrider.storage import read_rows, read_toml
 from outrider.study.plan import read_plan
 from outrider.study.results import Outcome, Point, change_in_reach, standing
 from outrider.study.workers import Worker
@@ -185,7 +185,9 @@ def test_the_shipped_studies_are_valid():
 
 def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
     def point(*correct):
-        tally = Tally(keys=list("abcd"), samples=[2] * 4, correct=list(correct), majority=[0] * 4)
+        tally = ProblemCounts(
+            keys=list("abcd"), samples=[2] * 4, correct=list(correct), majority=[0] * 4
+        )
         labels = {"step": 1, "dataset": "", "protocol": {}, "samples_file": ""}
         evaluation = Evaluation.of(tally, votes=False, **labels)
         return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), 10, 1.0)
@@ -206,7 +208,9 @@ def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
 
 def seed_point(correct, tokens=10):
     count = len(correct)
-    tally = Tally(list(map(str, range(count))), [1] * count, list(map(int, correct)), [0] * count)
+    tally = ProblemCounts(
+        list(map(str, range(count))), [1] * count, list(map(int, correct)), [0] * count
+    )
     evaluation = SimpleNamespace(samples=1)
     return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), tokens, 1.0)
 

@@ -7,7 +7,7 @@ import pytest
 import outrider
 from outrider.lab import countdown, pretrain, sums
 from outrider.lab.splits import SIZES
-from outrider.verifiers.final_answer import final_answer
+from outrider.rewards.final_answer import final_answer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrider.report.subject import Subject
+from outrider.report.run_data import RunData
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ from outrider.report.subject import Subject
 )
 def test_only_parts_that_are_new_and_combine_are_advised(method, expected):
     run = SimpleNamespace(parts=method.split("+"))
-    assert [part for part in ("dars", "svs") if Subject._could_add(run, part)] == expected
+    assert [part for part in ("dars", "svs") if RunData._could_add(run, part)] == expected

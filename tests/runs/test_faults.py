@@ -12,7 +12,7 @@ from same_run import assert_same_run
 
 import outrider
 from outrider import InputError
-from outrider.runs.storage import read_rows
+from outrider.storage import read_rows
 
 SETTINGS = {"steps": 4, "checkpoint_every": 1, "eval_data": [{"question": "9"}], "eval_samples": 4}
 

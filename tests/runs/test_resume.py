@@ -12,9 +12,9 @@ from same_run import assert_same_run
 
 import outrider
 from outrider import InputError
-from outrider.learn.learner import Learner
-from outrider.learn.optimizer import Optimizer
-from outrider.runs.interrupts import Interrupted
+from outrider.training.interrupts import Interrupted
+from outrider.training.learner import Learner
+from outrider.training.optimizer import Optimizer
 
 SETTINGS = {"steps": 4, "eval_data": [{"question": "9"}], "eval_samples": 4, "eval_every": 2}
 

@@ -15,7 +15,7 @@ from same_run import assert_same_run
 import outrider
 from outrider import InputError
 from outrider.cli import main
-from outrider.learn.optimizer import Optimizer
+from outrider.training.optimizer import Optimizer
 
 HELD_OUT = {"eval_data": [{"question": "9"}], "eval_samples": 4, "eval_every": 1}
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -236,9 +236,9 @@ def test_a_folder_that_is_renamed_keeps_its_run(train, tmp_path):
     "broken",
     [
         "outrider.report.page.write_page",
-        "outrider.runs.trackers.TensorBoard.__init__",
-        "outrider.runs.trackers.TensorBoard.log",
-        "outrider.runs.trackers.TensorBoard.close",
+        "outrider.training.trackers.TensorBoard.__init__",
+        "outrider.training.trackers.TensorBoard.log",
+        "outrider.training.trackers.TensorBoard.close",
     ],
 )
 def test_a_fault_in_the_report_or_a_tracker_does_not_end_training(

@@ -10,19 +10,19 @@ from tempfile import TemporaryDirectory
 import torch
 import torch.distributed as dist
 
-from outrider import ranks
+from outrider import distributed
 from outrider.config import CheckConfig, CodeConfig
+from outrider.console import Display
 from outrider.errors import InputError
 from outrider.lab.pretrain import untrained
-from outrider.learn.learner import mean_gap
-from outrider.measure.diagnostics import LARGE_GAP
 from outrider.models.hardware import Hardware, choose_hardware
-from outrider.runs.display import Display
+from outrider.report.diagnostics import LARGE_GAP
 from outrider.runs.folder import RunFolder
+from outrider.runs.settings import train_config
 from outrider.sandbox.sandbox import Sandbox
-from outrider.settings import train_config
-from outrider.trainer import Trainer
-from outrider.types import Example
+from outrider.training.learner import mean_gap
+from outrider.training.trainer import Trainer
+from outrider.types import TrainingSample
 
 NUMBERS = 1 << 24
 Result = tuple[bool, str]
@@ -30,14 +30,18 @@ Result = tuple[bool, str]
 
 def run_checks(config: CheckConfig) -> dict[str, str]:
     display, hardware = Display(quiet=False), choose_hardware(config.device, config.precision)
-    display.say(f"{ranks.count()} × {hardware.device.type}, {hardware.precision}, {config.sampler}")
+    display.say(
+        f"{distributed.world_size()} × {hardware.device.type}, {hardware.precision}, {config.sampler}"
+    )
     results = {"collectives": _collectives(hardware)}
     with ExitStack() as stack:
         # Here and not in /tmp, which other nodes do not share.
-        made = ranks.once(lambda: stack.enter_context(TemporaryDirectory(".check", dir=".")))()
+        made = distributed.once(
+            lambda: stack.enter_context(TemporaryDirectory(".check", dir="."))
+        )()
         results |= _training(config, Path(made).absolute())
-    results["peak memory"] = True, f"{max(ranks.gather(_peak_bytes(hardware))) / 1e9:.1f} GB"
-    results["code isolation"] = min(ranks.gather(_isolation()))
+    results["peak memory"] = True, f"{max(distributed.gather(_peak_bytes(hardware))) / 1e9:.1f} GB"
+    results["code isolation"] = min(distributed.gather(_isolation()))
     for name, (passed, text) in results.items():
         display.say(f"{'ok' if passed else 'FAILED':8}{name:20}{text}")
     if failed := [name for name, (passed, _) in results.items() if not passed]:
@@ -46,15 +50,15 @@ def run_checks(config: CheckConfig) -> dict[str, str]:
 
 
 def _collectives(hardware: Hardware) -> Result:
-    if (count := ranks.count()) == 1:
+    if (count := distributed.world_size()) == 1:
         return True, "one process; start it with torchrun to test several"
     for _ in range(2):  # the first sets up the connections
-        numbers = torch.full([NUMBERS], ranks.rank() + 1.0, device=hardware.device)
+        numbers = torch.full([NUMBERS], distributed.rank() + 1.0, device=hardware.device)
         began = time.perf_counter()
         dist.all_reduce(numbers)
         right = bool((numbers == count * (count + 1) / 2).all())
         rate = numbers.nbytes / (time.perf_counter() - began) / 1e9
-    return all(ranks.gather(right)), f"an all-reduce of 64 MB runs at {rate:.1f} GB/s"
+    return all(distributed.gather(right)), f"an all-reduce of 64 MB runs at {rate:.1f} GB/s"
 
 
 def _in_turn(completions: list[str]) -> list[int]:
@@ -64,11 +68,11 @@ def _in_turn(completions: list[str]) -> list[int]:
 def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
     """The step is far too large, so that a sampler with stale weights cannot go unnoticed."""
     if not config.model:
-        ranks.once(untrained)(folder / "model")
+        distributed.once(untrained)(folder / "model")
     settings = config.model_dump(exclude_none=True) | {
         "model": config.model or folder / "model",
-        "data": [{"question": f"{n} + {n} ="} for n in range(2 * ranks.count())],
-        "prompts_per_step": 2 * ranks.count(),
+        "data": [{"question": f"{n} + {n} ="} for n in range(2 * distributed.world_size())],
+        "prompts_per_step": 2 * distributed.world_size(),
         "reward": _in_turn,
         "lr": (1e-4 if config.model else 1e-3) * (10 if config.lora.rank else 1),
         "out": folder / "run",
@@ -76,11 +80,11 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
     }
     trainer = Trainer(train_config(None, settings), RunFolder(folder / "run"), [])
     trainer.display.errors.quiet = True  # random weights would earn every warning
-    with trainer.bench.running():
+    with trainer.runtime.running():
         trainer.load()
         trainer.begin()
         first, groups = trainer.train_step()
-        examples = [Example(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]
+        examples = [TrainingSample(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]
         stale = mean_gap(trainer.learner.score(examples)) or 0.0
         second, _ = trainer.train_step()
         trainer.checkpoints.save(trainer.progress, trainer.learner.optimizer.save)

@@ -6,14 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from outrider.config import CompareConfig
+from outrider.console import Display
 from outrider.errors import InputError
-from outrider.measure.comparison import Comparison
-from outrider.measure.history import History, Measured
-from outrider.measure.pass_at_k import doublings
-from outrider.measure.verdict import describe_boundary, judge
-from outrider.runs.display import Display
+from outrider.evaluation.comparison import Comparison
+from outrider.evaluation.finding import describe_boundary, judge
+from outrider.evaluation.history import History, StoredEvaluation
+from outrider.evaluation.pass_at_k import doublings
 from outrider.runs.folder import RunFolder
-from outrider.runs.storage import FORMAT_VERSION, check_new_file, write_whole
+from outrider.storage import FORMAT_VERSION, check_new_file, write_whole
 
 PROBLEMS_SHOWN = 3
 
@@ -64,7 +64,7 @@ def _show(c: Comparison, display: Display) -> None:
     display.say(f"The curves {crossing}, on {c.problems:,} problems.\n{describe_boundary(c)}")
 
 
-def _pairs(runs: list[str]) -> list[tuple[Measured, Measured]]:
+def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
     sides = [_open(run) for run in runs]
     if len(sides) == 1:
         history, step = sides[0]
@@ -95,7 +95,7 @@ def _open(run: str) -> tuple[History, int | None]:
     return history, step
 
 
-def _prompts(measured: Measured, keys: list[str]) -> list[object]:
+def _prompts(measured: StoredEvaluation, keys: list[str]) -> list[object]:
     if not measured.file.path.exists():  # the samples were deleted
         return list(keys)
     offsets = dict(zip(measured.tally().keys, measured.tally().offsets, strict=True))

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from outrider.config import DataConfig
-from outrider.problems.clean_rows import clean_row
-from outrider.problems.layout import Item
-from outrider.problems.overlap import overlap
-from outrider.problems.problem_set import ProblemSet
-from outrider.problems.prompts import PromptBuilder
-from outrider.problems.reading import Reading, read_problems, read_split, row_list
-from outrider.problems.splits import NoTrainingSplit
-from outrider.runs.display import Display
-from outrider.runs.storage import check_new_file, write_rows
+from outrider.console import Display
+from outrider.data.clean_rows import clean_row
+from outrider.data.column_mapping import RawExample
+from outrider.data.dataset import LoadedDataset, read_problems, read_split, row_list
+from outrider.data.overlap import overlap
+from outrider.data.problem_set import ProblemSet
+from outrider.data.prompts import PromptBuilder
+from outrider.data.splits import NoTrainingSplit
+from outrider.storage import check_new_file, write_rows
 
 MOST_MEASURED = 5000
 ROWS_NAMED = 50
 
 
-def show_data(config: DataConfig) -> Reading:
+def show_data(config: DataConfig) -> LoadedDataset:
     display = Display(config.quiet)
     check_new_file(config.out)
     try:
@@ -64,7 +64,7 @@ def show_data(config: DataConfig) -> Reading:
     return reading
 
 
-def _lengths(items: Sequence[Item], builder: PromptBuilder) -> str:
+def _lengths(items: Sequence[RawExample], builder: PromptBuilder) -> str:
     measured = items[:: -(-len(items) // MOST_MEASURED)]
     texts = list(map(builder.render, measured))
     lengths = list(map(len, builder.encode(texts) if builder.tokenizer else texts))

@@ -7,12 +7,12 @@ import psutil
 import torch
 
 from outrider.config import TrainConfig
+from outrider.console import Display
 from outrider.errors import InputError
 from outrider.models.hardware import DTYPES, Hardware
 from outrider.models.sizing import Machine, Sizing
-from outrider.preparation import prepare
-from outrider.runs.display import Display
 from outrider.runs.folder import Run, RunFolder
+from outrider.training.preparation import prepare
 
 USABLE = 0.92
 """Of a device's memory; an allocator wastes the rest."""
@@ -21,11 +21,14 @@ USABLE = 0.92
 def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
     display = Display(config.quiet)
     folder.check(config)
-    method, bench, _, _ = prepare(config, folder, display)
-    bench.rewards.close()
-    machine, sizing = _machine(config, bench.hardware), Sizing(bench.source, config, bench.longest)
+    method, runtime, _, _ = prepare(config, folder, display)
+    runtime.rewards.close()
+    machine, sizing = (
+        _machine(config, runtime.hardware),
+        Sizing(runtime.source, config, runtime.longest),
+    )
     base = any(part.needs_base for part in method.parts.values())
-    display.say(f"{config.method} on {len(bench.training):,} problems\n{method.describe()}")
+    display.say(f"{config.method} on {len(runtime.training):,} problems\n{method.describe()}")
 
     first = config.prompts_per_step * config.group_size
     most = float(first)
@@ -34,7 +37,7 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
     rollouts = f"{first:,}" if most == first else f"up to {most:,.0f}"
     display.say(
         f"\nA step has {rollouts} rollouts, and so at most {most * config.max_new_tokens:,.0f} "
-        f"generated tokens. The longest sequence has {bench.longest:,}.\n"
+        f"generated tokens. The longest sequence has {runtime.longest:,}.\n"
         f"{sizing.parameters / 1e9:.2f}B parameters on {machine.ranks} × {machine.bytes / 1e9:.0f} "
         f"GB. Each needs at least this, and the budgets grow into what is left:"
     )

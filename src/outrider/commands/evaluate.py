@@ -9,18 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from outrider import fingerprints, ranks
+from outrider import distributed, fingerprints
 from outrider.config import EvalConfig
-from outrider.errors import InputError
-from outrider.measure.collector import Arrivals, Collector, Responder
-from outrider.measure.eval_sets import EvalSet, evaluation_sets, split
-from outrider.measure.evaluation import Evaluation
-from outrider.models.series import ADAPTER_FILE, find_series, refuse_shards, run_of
-from outrider.problems.layout import Item
-from outrider.problems.prompt_columns import without
-from outrider.problems.prompts import PromptBuilder
-from outrider.problems.reading import Reading, bulk_allocation, read_tables
-from outrider.problems.responses import (
+from outrider.console import Display
+from outrider.data.column_mapping import RawExample
+from outrider.data.dataset import LoadedDataset, bulk_allocation, read_tables
+from outrider.data.prompt_columns import without
+from outrider.data.prompts import PromptBuilder
+from outrider.data.responses import (
     Answered,
     Problems,
     ResponseTable,
@@ -28,12 +24,16 @@ from outrider.problems.responses import (
     text_attempt,
     unread_problem,
 )
+from outrider.errors import InputError
+from outrider.evaluation.eval_sets import EvalSet, evaluation_sets, split
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.evaluator import Arrivals, Evaluator, Responder
 from outrider.report.closing import show_results, update_report
-from outrider.runs.display import Display
+from outrider.rewards.combined import Rewards
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
+from outrider.runs.series import ADAPTER_FILE, find_series, refuse_shards, run_of
 from outrider.types import Ints
-from outrider.verifiers.rewards import Rewards
 
 if TYPE_CHECKING:
     from outrider.models.source import ModelSource
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 def run_evaluation(config: EvalConfig) -> list[Evaluation]:
     display = Display(config.quiet)
     subject = _of_responses if config.responses else _of_endpoint if config.endpoint else _of_models
-    if subject is not _of_models and ranks.count() > 1:  # there is no model to spread
-        return ranks.once(run_evaluation)(config)
+    if subject is not _of_models and distributed.world_size() > 1:  # there is no model to spread
+        return distributed.once(run_evaluation)(config)
     with nullcontext(config.out) if config.out else TemporaryDirectory() as out:
         folder = RunFolder(Path(out))
         with folder.claimed(config):
@@ -65,21 +65,21 @@ def _of_models(config: EvalConfig, folder: RunFolder, display: Display) -> Itera
         if not (Path(name) / "config.json").is_file():
             refuse_shards(Path(name))
     eval_sets = evaluation_sets(config)
-    from outrider.workbench import Workbench
+    from outrider.rollouts.runtime import Runtime
 
     sources = {step: _source(name, config) for step, name in series.items()}
     if config.sampler == "vllm" and len(sources) > 1:
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
-        bench = Workbench(config.model_copy(), source, display, None, eval_sets)
-        with bench.running():
-            identity = bench.load_policy().fingerprint(), source.fingerprint()
-            folder.keep_verdict_rule(bench.rewards.rule, bench.rewards.fingerprint)
+        runtime = Runtime(config.model_copy(), source, display, None, eval_sets)
+        with runtime.running():
+            identity = runtime.load_policy().fingerprint(), source.fingerprint()
+            folder.keep_verdict_rule(runtime.rewards.rule, runtime.rewards.fingerprint)
             for number, each in enumerate(eval_sets):
-                collector = bench.collector(number, step, folder)
+                collector = runtime.collector(number, step, folder)
                 collector.on_accepted = partial(folder.write_config, config)
-                yield collector.evaluate(each, step, bench.responder(number, *identity))
-        del bench, collector  # before the next model loads
+                yield collector.evaluate(each, step, runtime.responder(number, *identity))
+        del runtime, collector  # before the next model loads
 
 
 def _source(name: str, config: EvalConfig) -> "ModelSource":
@@ -101,7 +101,7 @@ def _source(name: str, config: EvalConfig) -> "ModelSource":
 
 
 def _of_endpoint(config: EvalConfig, folder: RunFolder, display: Display) -> Iterator[Evaluation]:
-    from outrider.rollouts.endpoint import Endpoint
+    from outrider.inference.endpoint import Endpoint
 
     def respond(endpoint: Endpoint, eval_set: EvalSet, seeds: dict[int, Ints]) -> Arrivals:
         places, items = list(seeds), eval_set.reading.items
@@ -135,7 +135,7 @@ def _of_endpoint(config: EvalConfig, folder: RunFolder, display: Display) -> Ite
                     endpoint.caveats,
                 )
                 accepted = partial(folder.write_config, config)
-                collector = Collector(config, folder, rewards, display, file, items, accepted)
+                collector = Evaluator(config, folder, rewards, display, file, items, accepted)
                 yield collector.evaluate(each, step, responder)
 
 
@@ -157,9 +157,9 @@ def _of_responses(config: EvalConfig, folder: RunFolder, display: Display) -> It
         folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         for (step, name), by_problem in sorted(found.items(), key=lambda pair: pair[0][0]):
             problems, short = _with_enough_samples(list(by_problem.values()), config)
-            items = [rows[0].item for rows in problems if isinstance(rows[0].item, Item)]
+            items = [rows[0].item for rows in problems if isinstance(rows[0].item, RawExample)]
             file = folder.sample_file(step, names.index(name))
-            collector = Collector(config, folder, rewards, display, file, items)
+            collector = Evaluator(config, folder, rewards, display, file, items)
             with display.activity(f"grading {name}"):
                 collector.store(_attempts(problems, rewards), lambda _: {"weights": ""})
             yield collector.conclude(name, step, {}, [*caveats, *short])
@@ -185,7 +185,7 @@ def _responses_by_evaluation(
     """By step and set and then by problem; the column of their scores, if used; and caveats."""
     problems = Problems(config.data, config) if config.data else None
     found: dict[tuple[int, str], dict[Any, list[Answered]]] = defaultdict(lambda: defaultdict(list))
-    unread, score_columns = Reading("", []), set[str | None]()
+    unread, score_columns = LoadedDataset("", []), set[str | None]()
     for table in read_tables(config.responses, "test", config, config.response_column):
         if "step" in table.columns:  # a trainer's dumps are named after their steps
             table.label = Path(table.name).resolve().parent.name
@@ -200,7 +200,7 @@ def _responses_by_evaluation(
                     f"Evaluate them apart, or give --data or --score-column for all."
                 )
             for each in reader:
-                if not isinstance(each.item, Item):
+                if not isinstance(each.item, RawExample):
                     unread.left_out[table.name, each.item].append(each.number)
                     continue
                 if not each.item.prompt:
@@ -230,7 +230,7 @@ def _step_of(answered: Answered, source: str) -> int:
 
 def _attempts(problems: list[list[Answered]], rewards: Rewards | ScoreReader) -> Arrivals:
     for place, rows in enumerate(problems):
-        assert isinstance(rows[0].item, Item)
+        assert isinstance(rows[0].item, RawExample)
         problem = unread_problem(rows[0].item)
         replies = (reply for row in rows for reply in zip(row.texts, row.finished, strict=True))
         attempts = [text_attempt(problem, *reply) for reply in replies]

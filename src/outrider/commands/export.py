@@ -6,15 +6,15 @@ import torch
 import transformers
 
 from outrider.config import ExportConfig, LoraConfig
+from outrider.console import Display
 from outrider.errors import InputError
 from outrider.models.hardware import DTYPES, Hardware
 from outrider.models.policy import CPU, Policy
 from outrider.models.source import inspect_model
 from outrider.runs.checkpoints import PROGRESS_FILE, damage
-from outrider.runs.display import Display
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
-from outrider.runs.storage import check_new_file, whole_folder
+from outrider.storage import check_new_file, whole_folder
 
 
 def export_checkpoint(config: ExportConfig) -> Path:

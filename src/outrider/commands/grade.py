@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from contextlib import closing
 
 from outrider.config import GradeConfig
-from outrider.problems.files import Row
-from outrider.problems.layout import Item
-from outrider.problems.reading import Reading, read_tables
-from outrider.problems.responses import Problems, ResponseTable, text_attempt, unread_problem
-from outrider.runs.display import Display
-from outrider.runs.storage import check_new_file, write_rows
-from outrider.verifiers.rewards import Rewards
-from outrider.verifiers.verifier import Grade
+from outrider.console import Display
+from outrider.data.column_mapping import RawExample
+from outrider.data.dataset import LoadedDataset, read_tables
+from outrider.data.files import Row
+from outrider.data.responses import Problems, ResponseTable, text_attempt, unread_problem
+from outrider.rewards.combined import Rewards
+from outrider.rewards.verifier import Grade
+from outrider.storage import check_new_file, write_rows
 
 UNSCORED = {"correct": False, "verdict": "unscored", "error_class": None, "reward": None}
 
@@ -24,11 +24,11 @@ def grade_responses(config: GradeConfig) -> list[Row]:
     tables = read_tables(config.responses, "test", config, config.response_column)
     readers = [ResponseTable(table, config, problems) for table in tables]
     answered = [(reader, each) for reader in readers for each in reader]
-    items = [each.item for _, each in answered if isinstance(each.item, Item)]
+    items = [each.item for _, each in answered if isinstance(each.item, RawExample)]
     attempts = [
         text_attempt(problem, text, finished)
         for _, each in answered
-        if isinstance(each.item, Item)
+        if isinstance(each.item, RawExample)
         for problem in [unread_problem(each.item)]
         for text, finished in zip(each.texts, each.finished, strict=True)
     ]
@@ -38,7 +38,7 @@ def grade_responses(config: GradeConfig) -> list[Row]:
 
     rows, counts, ungraded = [], Counter[str](), defaultdict(list)
     for reader, each in answered:
-        if isinstance(each.item, Item):
+        if isinstance(each.item, RawExample):
             results = [_fields(next(grades), judged) for _ in each.texts]
         else:
             results = [UNSCORED] * max(len(each.texts), 1)
@@ -54,7 +54,7 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         # A column of the user's own with one of these names is kept beside ours.
         theirs = {f"{key}_before": each.row[key] for key in added if key in each.row}
         rows.append({**each.row, **theirs, **added})
-    for note in Reading("", [], left_out=ungraded).notes(verb="could not grade"):
+    for note in LoadedDataset("", [], left_out=ungraded).notes(verb="could not grade"):
         display.warn(note)
     total = counts.total()
     shares = (

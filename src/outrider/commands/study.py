@@ -11,17 +11,17 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from outrider.config import StudyConfig
-from outrider.credentials import split_secrets
+from outrider.config.secrets import split_secrets
+from outrider.console import Display
 from outrider.errors import InputError
-from outrider.report.study import write_study
-from outrider.runs.display import Display
-from outrider.runs.interrupts import Interrupts
-from outrider.runs.storage import FORMAT_VERSION, read_toml, write_whole
-from outrider.settings import Values
+from outrider.runs.settings import Values
+from outrider.storage import FORMAT_VERSION, read_toml, write_whole
 from outrider.study.jobs import Job
+from outrider.study.page import write_study
 from outrider.study.plan import Design, Entry, read_plan
 from outrider.study.results import level_of, merit, read_course, standing, summary
 from outrider.study.workers import Workers
+from outrider.training.interrupts import Interrupts
 
 STUDY_FILE, SUMMARY_FILE = "study.toml", "summary.json"
 BEGUN_FILE = "begun-in-format"

@@ -13,8 +13,8 @@ from functools import cache
 from itertools import combinations
 
 from outrider.lab.splits import Row, fill, split_of
+from outrider.rewards.verifier import Attempt, BuiltIn, Grade
 from outrider.types import Verdict
-from outrider.verifiers.verifier import Attempt, BuiltIn, Grade
 
 LARGEST_NUMBER, LARGEST_RESULT = 12, 99
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}

@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from outrider.errors import InputError
 from outrider.lab import countdown, sums
 from outrider.lab.splits import BATCH
-from outrider.runs.storage import whole_folder
+from outrider.storage import whole_folder
 
 LABS = {"countdown": countdown, "sums": sums}
 """A lab's REVISION names its cache folder. Raise it whenever its lessons or training change."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from outrider import ranks
+from outrider import distributed
 from outrider.models.policy import Policy
 
 CPU_CACHE_BYTES = 4 << 30
@@ -69,7 +69,10 @@ def logit_rows(policy: Policy) -> int:
 def _trained_bytes(policy: Policy) -> int:
     if policy.offloaded and policy.hardware.cuda:
         return 0
-    return sum(p.numel() * p.dtype.itemsize for p in policy.trainable().values()) // ranks.count()
+    return (
+        sum(p.numel() * p.dtype.itemsize for p in policy.trainable().values())
+        // distributed.world_size()
+    )
 
 
 def _spare_bytes(policy: Policy, sampling: bool = True) -> int:
@@ -77,5 +80,5 @@ def _spare_bytes(policy: Policy, sampling: bool = True) -> int:
     working_copy = policy.model.num_parameters() * policy.hardware.dtype.itemsize
     if policy.root and not sampling:
         working_copy //= 4  # the embeddings and two layers are whole, with their gradients
-    free = min(ranks.gather(policy.hardware.free_bytes()))
+    free = min(distributed.gather(policy.hardware.free_bytes()))
     return max(0, free - 2 * _trained_bytes(policy) - working_copy)

@@ -13,15 +13,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from outrider import ranks
+from outrider import distributed
 from outrider.config import LoraConfig
 from outrider.errors import InputError, first_line
 from outrider.models.attention import IMPLEMENTATION
 from outrider.models.hardware import Hardware
 from outrider.models.inference_linear import InferenceLinear
 from outrider.models.rounding import rounded
-from outrider.models.series import SHARDS
 from outrider.models.source import MERGE_FIRST, ModelSource
+from outrider.runs.series import SHARDS
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -74,7 +74,7 @@ class Policy:
         adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
         unrounded = {}
         stored_dtype = getattr(source.config, "dtype", None)
-        if lora and train and dtype == torch.bfloat16 != stored_dtype and ranks.is_first():
+        if lora and train and dtype == torch.bfloat16 != stored_dtype and distributed.is_first():
             exact = _read(source, None, "auto", fast).named_parameters()
             unrounded = {name: p.detach().clone() for name, p in exact if p.dtype != dtype}
         model.eval()
@@ -140,17 +140,17 @@ class Policy:
 
     def save_whole(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """A model for plain `from_pretrained`, by default with no update rounded away."""
-        device = CPU if ranks.is_first() else "meta"
+        device = CPU if distributed.is_first() else "meta"
         weights = {name: w.to(device) for name, w in self.weights(dtype or self.hardware.master)}
         self._save(_with_weights(self.skeleton, weights), folder)
         if self.adapters:
-            ranks.once((folder / MERGED_FILE).touch)()
+            distributed.once((folder / MERGED_FILE).touch)()
 
     def _whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         weight = self.parameters[name].detach().to(self.hardware.device, dtype)
         return weight.full_tensor() if self.root else weight
 
-    @ranks.once
+    @distributed.once
     def _save(self, model: Any, folder: Path, **options: Any) -> None:
         # transformers loads generation configs that its save_pretrained refuses, such as a
         # temperature without do_sample.

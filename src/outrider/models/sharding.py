@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from outrider import ranks
+from outrider import distributed
 from outrider.models.hardware import Hardware
 
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view tensor")  # none is changed
@@ -56,7 +56,7 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
     """As safetensors: the usual format of torch.distributed.checkpoint has pickled metadata."""
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
-        dcp.save(tensors, storage_writer=writer, process_group=ranks.group())
+        dcp.save(tensors, storage_writer=writer, process_group=distributed.group())
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None
 

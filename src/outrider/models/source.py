@@ -17,11 +17,11 @@ from transformers import (
 from transformers.utils import cached_file
 from transformers.utils.hub import cached_files, extract_commit_hash
 
-from outrider import fingerprints, ranks
+from outrider import distributed, fingerprints
 from outrider.errors import InputError, first_line
 from outrider.lab.pretrain import lab_model
-from outrider.models.series import ADAPTER_FILE, refuse_shards
-from outrider.runs.storage import read_json
+from outrider.runs.series import ADAPTER_FILE, refuse_shards
+from outrider.storage import read_json
 
 FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
 MERGE_FIRST = (
@@ -41,7 +41,7 @@ class ModelSource:
     revision: str | None = None
     """The commit, for a model on the Hub."""
 
-    @ranks.once
+    @distributed.once
     def fingerprint(self) -> str:
         """Of the files that hold the weights, wherever they are. It downloads them if need be."""
         try:

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from itertools import chain, zip_longest
 from typing import Any
 
-from outrider.measure.comparison import pair
-from outrider.measure.history import Measured
-from outrider.report.subject import Subject
+from outrider.evaluation.comparison import pair
+from outrider.evaluation.history import StoredEvaluation
+from outrider.report.run_data import RunData
 from outrider.runs.folder import ROLLOUTS
-from outrider.runs.storage import read_rows
+from outrider.storage import read_rows
 
 MOST_PROBLEMS, MOST_ROLLOUTS, LONGEST_TEXT = 400, 6, 1600
 Entry = dict[str, Any]
 
 
-def browsable(subject: Subject, budget: int) -> list[Entry]:
+def browsable(subject: RunData, budget: int) -> list[Entry]:
     """Taken in turn from each set and each kind of outcome, so that rare ones show."""
     queues = []
     for name, series in subject.history.by_set.items():
@@ -47,7 +47,9 @@ def shortened(text: Any, most: int = LONGEST_TEXT) -> str:
     return f"{text[:half]}\n[{len(text) - most:,} characters left out]\n{text[-half:]}"
 
 
-def _by_outcome(name: str, first: Measured | None, last: Measured) -> list[Iterator[Entry]]:
+def _by_outcome(
+    name: str, first: StoredEvaluation | None, last: StoredEvaluation
+) -> list[Iterator[Entry]]:
     now, then = last.tally(), first.tally() if first else None
     earlier = {then.keys[place]: int(place) for place in pair(then, now)[0]} if then else {}
     outcomes: dict[str, list[tuple[int | None, int]]] = {}

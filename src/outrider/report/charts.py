@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from outrider.catalogue import PARTS
-from outrider.measure.buckets import EIGHTHS
-from outrider.measure.comparison import pair
-from outrider.measure.evaluation import Evaluation
-from outrider.measure.history import Trend, comparable
-from outrider.measure.intervals import paired_margin
-from outrider.report.subject import Subject
+from outrider.algorithms.registry import PARTS
+from outrider.evaluation.comparison import pair
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.history import Trend, comparable
+from outrider.evaluation.intervals import paired_margin
+from outrider.report.run_data import RunData
+from outrider.rollouts.buckets import EIGHTHS
 from outrider.types import Metrics
 
 MOST_POINTS, MOST_PANELS, DIVERSITY_BINS = 300, 12, 5
@@ -69,7 +69,7 @@ class Chart:
         return self
 
 
-def across_runs(subjects: list[Subject]) -> Iterator[Chart]:
+def across_runs(subjects: list[RunData]) -> Iterator[Chart]:
     names = dict.fromkeys(name for subject in subjects for name in subject.history.by_set)
     for name in names:
         found = {s.name: s.history.by_set[name] for s in subjects if name in s.history.by_set}
@@ -85,7 +85,7 @@ def across_runs(subjects: list[Subject]) -> Iterator[Chart]:
     yield entropy
 
 
-def of_reach(subject: Subject) -> Iterator[Chart]:
+def of_reach(subject: RunData) -> Iterator[Chart]:
     alone = {
         n: s[-1].evaluation for n, s in subject.history.by_set.items() if n not in subject.trends
     }
@@ -101,13 +101,13 @@ def of_reach(subject: Subject) -> Iterator[Chart]:
         yield _diversity(name, trend)
 
 
-def of_training(subject: Subject) -> Iterator[Chart]:
+def of_training(subject: RunData) -> Iterator[Chart]:
     if subject.metrics:
         yield _by_difficulty(subject.metrics)
         yield from (_panel(subject.metrics, *panel) for panel in TRAINING)
 
 
-def of_methods(subject: Subject) -> Iterator[Chart]:
+def of_methods(subject: RunData) -> Iterator[Chart]:
     """The parts' own panels, and one for each metric of a user's method or reward."""
     keys = list(dict.fromkeys(key for step in subject.metrics for key in step))
     panels = {name: PARTS[name].panels for name in subject.parts if name in PARTS}

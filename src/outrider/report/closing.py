@@ -1,12 +1,12 @@
 """What a command shows of its folder. None of it can end the command."""
 
-from outrider import ranks
+from outrider import distributed
+from outrider.console import Display
 from outrider.report.page import write_report
-from outrider.runs.display import Display
 from outrider.runs.folder import RunFolder
 
 
-@ranks.once
+@distributed.once
 def show_results(folder: RunFolder, display: Display) -> None:
     with display.tolerating("The table of results"):
         history = folder.history()
@@ -14,7 +14,7 @@ def show_results(folder: RunFolder, display: Display) -> None:
         display.findings(history.findings())
 
 
-@ranks.once
+@distributed.once
 def update_report(folder: RunFolder, display: Display, announce: bool = False) -> None:
     with display.tolerating("Writing the report"):
         path = write_report([folder.path])

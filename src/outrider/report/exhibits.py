@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from outrider.report.browser import shortened
-from outrider.report.subject import Subject
+from outrider.report.run_data import RunData
 from outrider.runs.folder import METHOD_LOGS
-from outrider.runs.storage import read_rows
+from outrider.storage import read_rows
 
 MOST_ROWS, LONGEST_CELL = 20, 500
 
 
-class Exhibit(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     headings: list[str]
     rows: list[list[str]]
 
 
-def of(subject: Subject) -> list[Exhibit]:
-    def table(title: str, file: str, columns: dict[str, str]) -> Exhibit:
+def of(subject: RunData) -> list[ReportTable]:
+    def table(title: str, file: str, columns: dict[str, str]) -> ReportTable:
         rows = read_rows(subject.path / METHOD_LOGS / file)
         spread = rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS]
-        return Exhibit(
+        return ReportTable(
             title, list(columns.values()), [[_cell(row[k]) for k in columns] for row in spread]
         )
 
@@ -38,7 +38,7 @@ def of(subject: Subject) -> list[Exhibit]:
     return [exhibit for exhibit in found if exhibit.rows]
 
 
-def _strategies(subject: Subject) -> Iterator[Exhibit]:
+def _strategies(subject: RunData) -> Iterator[ReportTable]:
     last = subject.metrics[-1] if subject.metrics else {}
     if not (arms := last.get("psra/arms")):
         return
@@ -48,7 +48,9 @@ def _strategies(subject: Subject) -> Iterator[Exhibit]:
         [arm, text, *(last.get(f"psra/{c}/{arm}") for c in columns)] for arm, text in arms.items()
     ]
     headings = ["Arm", "Instruction", *columns.values()]
-    yield Exhibit("Strategies at the last step", headings, [list(map(_cell, row)) for row in rows])
+    yield ReportTable(
+        "Strategies at the last step", headings, [list(map(_cell, row)) for row in rows]
+    )
 
     counts = [last[f"psra/{key}"] for key in ("unsolved", "recovered", "recovered_by_switching")]
     recovery: list[list[Any]] = [["training problems, once met again", *counts]]
@@ -63,7 +65,9 @@ def _strategies(subject: Subject) -> Iterator[Exhibit]:
         "First solved by another strategy",
     ]
     rows = [[name, a, b, b / a if a else None, other] for name, a, b, other in recovery]
-    yield Exhibit("Recovery, without guidance", headings, [list(map(_cell, row)) for row in rows])
+    yield ReportTable(
+        "Recovery, without guidance", headings, [list(map(_cell, row)) for row in rows]
+    )
 
 
 def _cell(value: Any) -> str:

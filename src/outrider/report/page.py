@@ -11,13 +11,13 @@ from typing import Any
 
 import jinja2
 
-from outrider import ranks
+from outrider import distributed
+from outrider.console import Display
 from outrider.errors import InputError
 from outrider.report import charts, exhibits
 from outrider.report.browser import browsable
-from outrider.report.subject import Subject
-from outrider.runs.display import Display
-from outrider.runs.storage import write_whole
+from outrider.report.run_data import RunData
+from outrider.storage import write_whole
 
 ASSETS = Path(__file__).with_name("assets")
 MARK = '<meta name="generator" content="Outrider">'
@@ -25,16 +25,16 @@ BROWSER_BYTES = 3_000_000
 """The plotting library takes 5 MB, and a page must stay under 10."""
 
 
-@ranks.once
+@distributed.once
 def write_report(
     paths: Sequence[Path], out: Path | None = None, display: Display | None = None
 ) -> Path:
     out = out or (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    subjects: list[Subject] = []
+    subjects: list[RunData] = []
     common = os.path.commonpath([path.resolve().parent for path in paths])
     for path in paths:
         name = str(path.resolve().relative_to(common))
-        subjects.append(Subject(path, name, subjects[0] if subjects else None))
+        subjects.append(RunData(path, name, subjects[0] if subjects else None))
     runs = [
         {
             "subject": subject,

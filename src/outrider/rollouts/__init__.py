@@ -1,1 +1,1 @@
-"""Requests in, graded groups out."""
+"""The one path that samples responses and grades them, for training and evaluation."""

@@ -1,1 +1,1 @@
-"""What a run stores and shows."""
+"""The run folder: its settings, logs, checkpoints and older formats."""

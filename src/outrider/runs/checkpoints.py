@@ -9,9 +9,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from outrider import ranks
+from outrider import distributed
 from outrider.errors import InputError
-from outrider.runs.storage import FORMAT_VERSION, check_format, remove_folder, shared_folder
+from outrider.storage import FORMAT_VERSION, check_format, remove_folder, shared_folder
 
 PROGRESS_FILE, SUMS_FILE = "progress.json", "checksums.json"
 
@@ -63,30 +63,32 @@ class Checkpoints:
         state = {"format_version": FORMAT_VERSION, **asdict(progress)}
         with shared_folder(folder) as staging:
             write_tensors(staging)
-            ranks.once((staging / PROGRESS_FILE).write_text)(json.dumps(state))
-            ranks.once((staging / SUMS_FILE).write_text)(json.dumps(_checksums(staging), indent=2))
+            distributed.once((staging / PROGRESS_FILE).write_text)(json.dumps(state))
+            distributed.once((staging / SUMS_FILE).write_text)(
+                json.dumps(_checksums(staging), indent=2)
+            )
         self._tidy()
         return folder
 
-    @ranks.once
+    @distributed.once
     def read_progress(self, folder: Path) -> Progress:
         state = json.loads((folder / PROGRESS_FILE).read_text())
         check_format(state.pop("format_version"), folder)
         return Progress(**state)
 
-    @ranks.once
+    @distributed.once
     def _tidy(self) -> None:
         for leftover in self.path.glob(".step-*"):
             shutil.rmtree(leftover)
         for old in self._oldest_first()[: -self.keep]:
             remove_folder(old)
 
-    @ranks.once
+    @distributed.once
     def _set_aside(self, folder: Path) -> Path:
         number = len(list(self.path.glob("damaged-*"))) + 1
         return folder.rename(folder.with_name(f"damaged-{number}-{folder.name}"))
 
-    @ranks.once
+    @distributed.once
     def _oldest_first(self) -> list[Path]:
         numbered = (path for path in self.path.glob("step-*") if path.name[5:].isdigit())
         return sorted(numbered, key=lambda path: int(path.name[5:]))
@@ -94,7 +96,7 @@ class Checkpoints:
 
 def damage(folder: Path) -> str | None:
     try:
-        expected = json.loads(ranks.once((folder / SUMS_FILE).read_bytes)())
+        expected = json.loads(distributed.once((folder / SUMS_FILE).read_bytes)())
     except (OSError, ValueError):
         return f"{SUMS_FILE} cannot be read"
     found = _checksums(folder)
@@ -110,6 +112,8 @@ def _checksums(folder: Path) -> dict[str, str]:
         with path.open("rb") as file:
             return str(path.relative_to(folder)), hashlib.file_digest(file, "sha256").hexdigest()
 
-    files = ranks.once(sizes)()
-    ours = ranks.share(list(files), [size + 1 for size in files.values()])
-    return dict(pair for pairs in ranks.each(lambda: list(map(digest, ours))) for pair in pairs)
+    files = distributed.once(sizes)()
+    ours = distributed.share(list(files), [size + 1 for size in files.values()])
+    return dict(
+        pair for pairs in distributed.each(lambda: list(map(digest, ours))) for pair in pairs
+    )

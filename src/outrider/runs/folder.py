@@ -13,21 +13,20 @@ import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 
-from outrider import ranks
+from outrider import distributed, storage
 from outrider.config import EvalConfig, SamplingConfig, StrategiesConfig, TrainConfig
+from outrider.data.sources import rows_in_memory
 from outrider.errors import InputError
-from outrider.measure.evaluation import Evaluation
-from outrider.measure.history import History
-from outrider.measure.rollout_metrics import BY_VERDICT
-from outrider.problems.sources import rows_in_memory
-from outrider.runs import storage
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.history import History
+from outrider.evaluation.samples import SampleFile, group_row, without_verdicts
+from outrider.rewards.verdicts import VerdictRule
+from outrider.rollouts.metrics import BY_VERDICT
 from outrider.runs.migrations import read_settings, upgraded_evaluation
 from outrider.runs.paths import SOURCES, anchored
 from outrider.runs.resuming import changed_settings, check_settings
-from outrider.runs.samples import SampleFile, group_row, without_verdicts
-from outrider.settings import flatten, plain_values
+from outrider.runs.settings import flatten, plain_values
 from outrider.types import Group, Metrics
-from outrider.verifiers.verdicts import VerdictRule
 
 LOCK_FILE, METHOD_LOGS = ".lock", "method"
 METRICS, EVALS, ROLLOUTS = "metrics.jsonl", "evals.jsonl", "rollouts.jsonl"
@@ -123,10 +122,10 @@ class RunFolder:
                 os.close(self._held)
                 self._held = None
             lock.release()
-            if never_began and ranks.is_first():
+            if never_began and distributed.is_first():
                 storage.remove_folder(self.path)
 
-    @ranks.once
+    @distributed.once
     def _claim(self, config: SamplingConfig, lock: BaseFileLock) -> bool:
         self.check(config)
         existed = self.path.exists()
@@ -141,12 +140,12 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
         return existed
 
-    @ranks.once
+    @distributed.once
     def changed_settings(self, config: TrainConfig) -> list[dict[str, Any]]:
         """What a resume changes, before the stored settings are replaced."""
         return changed_settings(self.settings(), config) if self.has_trained() else []
 
-    @ranks.once
+    @distributed.once
     def record_changes(self, step: int, changes: list[dict[str, Any]]) -> None:
         if changes:
             rows = [{"step": step, **row} for row in changes]
@@ -155,7 +154,7 @@ class RunFolder:
     def changes(self) -> list[dict[str, Any]]:
         return storage.read_rows(self.path / CHANGES, "step", "setting")
 
-    @ranks.once
+    @distributed.once
     def write_config(self, config: SamplingConfig) -> None:
         values = {"format_version": storage.FORMAT_VERSION, **plain_values(config)}
         values["out"] = os.path.abspath(self.path)  # noqa: PTH100
@@ -172,7 +171,7 @@ class RunFolder:
         for file, rows in in_memory.items():
             storage.write_rows(file, rows)
 
-    @ranks.once
+    @distributed.once
     def rewind(self, step: int | None) -> None:
         """Forget what was logged after `step`; it is about to be done again.
 
@@ -190,7 +189,7 @@ class RunFolder:
 
     def keep_verdict_rule(self, rule: VerdictRule, grading: str) -> None:
         """Go on from what the same rewards have shown before, and store what they show now."""
-        stored = ranks.once(self._read_if_there)(VERDICTS)
+        stored = distributed.once(self._read_if_there)(VERDICTS)
         if stored and stored["grading"] == grading:
             # Where there are only samples, they are graded again, and show it anew.
             rule.reopened = stored["absent"] and not self.has_trained()
@@ -224,12 +223,12 @@ class RunFolder:
                 file.finish(keys, has_verdicts=False)
             self.record_evaluation(evaluation.without_verdicts())
 
-    @ranks.once
+    @distributed.once
     def record_step(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         self.log(ROLLOUTS, metrics["step"], map(group_row, groups))
         storage.append_rows(self.path / METRICS, [metrics])
 
-    @ranks.once
+    @distributed.once
     def log(self, name: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
         storage.append_rows(self.path / name, ({"step": step, **row} for row in rows))
@@ -241,27 +240,27 @@ class RunFolder:
         name = "reference" if step == REFERENCE_STEP else f"step-{step:06d}"
         return SampleFile(self, f"samples/{name}-set-{number + 1}.jsonl")
 
-    @ranks.once
+    @distributed.once
     def record_evaluation(self, evaluation: Evaluation) -> None:
         """In place of any earlier one that had fewer samples."""
         by_file = {each.samples_file: each for each in (*self.evaluations(), evaluation)}
         storage.write_rows(self.path / EVALS, map(vars, by_file.values()))
 
-    @ranks.once
+    @distributed.once
     def evaluations(self) -> list[Evaluation]:
         rows = storage.read_rows(self.path / EVALS, "step", "pass_at", "protocol", "samples_file")
         return [Evaluation.from_row(upgraded_evaluation(row)) for row in rows]
 
-    @ranks.once
+    @distributed.once
     def metrics(self) -> list[Metrics]:
         return storage.read_rows(self.path / METRICS, "step", "seconds", "generated_tokens")
 
-    @ranks.once
+    @distributed.once
     def has_trained(self) -> bool:
         saved = self.model.exists() or any(self.path.glob("checkpoints/*step-*"))
         return saved or bool(self.metrics())
 
-    @ranks.once
+    @distributed.once
     def has_model_of(self, checkpoint: Path, step: int) -> bool:
         if (self.model / STEP_FILE).is_file():
             return (self.model / STEP_FILE).read_text() == str(step)
@@ -272,7 +271,7 @@ class RunFolder:
     def history(self) -> History:
         return History(self.evaluations(), self.path)
 
-    @ranks.once
+    @distributed.once
     def read(self) -> Run:
         return Run(self.path, self.model, self.metrics(), self.evaluations())
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from outrider import storage
 from outrider.errors import InputError
-from outrider.runs import storage
 
 INPUTS_FILE = "inputs.json"
 

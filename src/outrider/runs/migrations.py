@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config import BUILT_IN_REWARDS
+from outrider.data.prompt_columns import PROMPT_COLUMNS
+from outrider.data.sources import SAVED_DATASET, data_files
+from outrider.data.splits import SPLIT_COLUMNS, files_of_split
 from outrider.errors import InputError
-from outrider.problems.prompt_columns import PROMPT_COLUMNS
-from outrider.problems.sources import SAVED_DATASET, data_files
-from outrider.problems.splits import SPLIT_COLUMNS, files_of_split
+from outrider.rewards.verdicts import reward_names
 from outrider.runs.paths import Values, relocated
-from outrider.runs.storage import read_versioned_toml
-from outrider.verifiers.verdicts import reward_names
+from outrider.storage import read_versioned_toml
 
 OLD_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(?![a-z])")
 OLD_RULE = "Correct means a value of 1 or more from the first reward function that applied."

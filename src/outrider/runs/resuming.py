@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config import EvalConfig, GradingConfig, SamplingConfig, TrainConfig
-from outrider.credentials import masked
+from outrider.config.secrets import masked
 from outrider.errors import InputError
 from outrider.runs.inputs import INPUTS_FILE
 from outrider.runs.paths import SOURCES
-from outrider.settings import Values, flag, flatten, plain_values
-from outrider.user_code import short_name
+from outrider.runs.settings import Values, flag, flatten, plain_values
+from outrider.user_code.references import short_name
 
 MAY_CHANGE = {
     *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),

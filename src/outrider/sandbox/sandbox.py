@@ -12,7 +12,7 @@ from typing import Any
 from outrider.config import CodeConfig
 from outrider.errors import InputError
 from outrider.sandbox.system_calls import seccomp_filter
-from outrider.verifiers.pool import WorkerFailed, WorkerPool
+from outrider.workers import WorkerFailed, WorkerPool
 
 START = "import sys; sys.path[0] = sys.argv[1]; from guest.start import main; main(*sys.argv[2:])"
 ENVIRONMENT = {

@@ -7,10 +7,10 @@ from typing import Any
 
 from outrider import fingerprints
 from outrider.config import TrainConfig
+from outrider.data.dataset import read_tables
 from outrider.errors import InputError
-from outrider.problems.reading import read_tables
-from outrider.settings import Values, train_config
-from outrider.user_code import load_object
+from outrider.runs.settings import Values, train_config
+from outrider.user_code.references import load_object
 
 
 class StudyInputs:

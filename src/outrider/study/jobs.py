@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from outrider.catalogue import find_parts
+from outrider.algorithms.registry import find_parts
 from outrider.config import Protocol, SamplingConfig
-from outrider.credentials import split_secrets
+from outrider.config.secrets import split_secrets
 from outrider.errors import InputError
 from outrider.runs.folder import EVALS, RunFolder
 from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
-from outrider.runs.storage import read_json, write_rows, write_whole
-from outrider.settings import Values, flatten, merge, plain_values, train_config
+from outrider.runs.settings import Values, flatten, merge, plain_values, train_config
+from outrider.storage import read_json, write_rows, write_whole
 from outrider.study.inputs import StudyInputs
 from outrider.study.results import Outcome, Point, at_level, read_course
 

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from outrider.config import Count, OneOrMore, Settings, Workers
 from outrider.errors import InputError
-from outrider.runs.storage import read_toml
-from outrider.settings import Values, flatten, merge, train_config, validate
+from outrider.runs.settings import Values, flatten, merge, train_config, validate
+from outrider.storage import read_toml
 from outrider.study.jobs import Job
 
 ONLY_TASK = "runs"

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outrider.errors import InputError
-from outrider.measure.comparison import on_shared_problems
-from outrider.measure.history import Measured
-from outrider.measure.intervals import margin_over_seeds
+from outrider.evaluation.comparison import on_shared_problems
+from outrider.evaluation.history import StoredEvaluation
+from outrider.evaluation.intervals import margin_over_seeds
 from outrider.runs.folder import RunFolder
 
 
 class Point(NamedTuple):
-    measured: Measured
+    measured: StoredEvaluation
     tokens: int
     seconds: float
 

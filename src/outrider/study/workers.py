@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
-from outrider.runs.display import Display
+from outrider.console import Display
 from outrider.study.inputs import StudyInputs
 from outrider.study.jobs import Command, Job
 
@@ -28,7 +28,7 @@ class Worker:
             return False
         if not self.process or self.process.poll() is not None:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "outrider.study.worker"],
+                [sys.executable, "-m", "outrider.cli.study_worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=self.environment,

@@ -1,0 +1,1 @@
+"""The methods: `Part`, how parts combine, and a file or folder for each method."""

@@ -1,0 +1,79 @@
+"""DARS: Difficulty Adaptive Rollout Sampling (arXiv 2508.13755).
+
+A group's total |A| is N·S(a), which peaks at accuracy a = 1/2. DARS gives harder problems more
+rollouts, until their total reaches a target.
+"""
+
+import math
+from typing import Any, ClassVar, Literal
+
+from outrider.algorithms.estimators import DrGrpo, Grpo
+from outrider.algorithms.part import Panels, Part, Step
+from outrider.config import Count, TrainConfig
+from outrider.errors import InputError
+from outrider.types import Group, Request
+
+Schedule = Literal["et", "hw", "fixed"]
+
+
+def extra_rollouts(
+    correct: int, n: int, schedule: Schedule = "hw", cap: int = 64, std: bool = False
+) -> int:
+    """How many rollouts to add to a problem of which `correct` in `n` were right."""
+    room, a = max(0, cap - n), (correct or 0.5) / n
+    if schedule == "fixed":
+        return room
+    if a >= 0.5:
+        return 0
+    per_rollout, peak = (2 * math.sqrt(a * (1 - a)), n) if std else (2 * a * (1 - a), n / 2)
+    target = {"et": peak, "hw": 2 * (1 - a) * peak}[schedule]
+    # Exact whole numbers are common, and float noise must not round them up.
+    return min(math.ceil(round(target / per_rollout - n, 9)), room)
+
+
+class Dars(Part):
+    """More rollouts for harder problems."""
+
+    schedule: Schedule = "hw"
+    """Equal treatment of hard problems, hardness weighted, or the cap for all as a control."""
+    cap: Count | None = None
+    """The most rollouts for a problem; by default 64 for hw, else 32."""
+    final_cap: Count | None = None
+    """The cap moves evenly to this by the last step, to turn from pass@k to pass@1."""
+    std: bool | None = None
+    """Allocate for advantages that are divided by the std; by default, only with grpo."""
+
+    # A mean per group would undo the extra rollouts.
+    defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
+    needs_verdicts: ClassVar[bool] = True
+    drops_unmixed: ClassVar[bool] = True
+    panels: ClassVar[Panels] = {
+        "DARS: depth": ("rollouts per problem", {"rollouts_per_prompt": "mean"})
+    }
+
+    def prepare(self, config: TrainConfig) -> None:
+        self.cap = self.cap or (64 if self.schedule == "hw" else 32)
+        self.std = config.uses("grpo") if self.std is None else self.std
+        for name, cap in ("cap", self.cap), ("final-cap", self.final_cap):
+            if cap and cap < config.group_size:
+                raise InputError(f"--dars.{name} {cap} is below --group-size {config.group_size}.")
+
+    def most_rollouts(self, group_size: int) -> float:
+        return max(self.cap or 0, self.final_cap or 0)
+
+    def explore(self, step: Step) -> list[Group]:
+        assert self.cap
+        cap = round(self.cap + step.progress * ((self.final_cap or self.cap) - self.cap))
+
+        def more(group: Group) -> int:
+            if not group.rollouts:
+                return 0
+            usable = cap - len(group.unscored)
+            return extra_rollouts(
+                group.successes, len(group), self.schedule, usable, bool(self.std)
+            )
+
+        return step.rollouts.sample([Request(p, step.group_size) for p in step.problems], more)
+
+    def estimator(self) -> Part:
+        return Grpo() if self.std else DrGrpo()

@@ -1,0 +1,76 @@
+"""EDAS: Error Diversity Advantage Shaping (arXiv 2605.17333).
+
+A wrong rollout is punished more the more of its group made the same mistake.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, NonNegativeFloat
+
+from outrider.algorithms.part import Panels, Part
+from outrider.config import TrainConfig
+from outrider.types import Floats, Group
+
+
+def surprisals(error_classes: Sequence[Hashable]) -> Floats:
+    """I = −ln(the share of its class) for each error. Their mean is the classes' entropy."""
+    sizes = Counter(error_classes)
+    return np.log([len(error_classes) / sizes[each] for each in error_classes])
+
+
+def shape_advantages(
+    advantages: ArrayLike,
+    correct: ArrayLike,
+    error_classes: Sequence[Hashable],
+    alpha: float = 0.4,
+    beta: float = 0.2,
+    kappa: float = 2.0,
+) -> Floats:
+    """One group's advantages after shaping. The classes of correct rollouts are not read."""
+    shaped = np.array(advantages, dtype=float)
+    wrong = np.flatnonzero(np.logical_not(correct))
+    if len(wrong) <= 1:
+        return shaped
+    scale = np.abs(shaped[wrong]).mean()
+    surprisal = surprisals([error_classes[i] for i in wrong.tolist()])
+    if surprisal.any():
+        delta = alpha * scale * (surprisal - surprisal.mean()) / math.log(len(wrong))
+    else:
+        delta = np.full(len(wrong), -beta * scale)
+    limit = np.abs(shaped[wrong]) / kappa
+    shaped[wrong] += delta.clip(-limit, limit)
+    return shaped
+
+
+class Edas(Part):
+    """Common errors are punished more, and rare ones less."""
+
+    alpha: NonNegativeFloat = 0.4
+    """The strength of the shaping among different errors."""
+    beta: NonNegativeFloat | None = None
+    """The extra punishment when all errors are the same; by default 0.3 with dapo, else 0.2."""
+    kappa: float = Field(default=2.0, gt=1)
+    """No advantage changes by more than its own size over this."""
+
+    needs_verdicts: ClassVar[bool] = True
+    panels: ClassVar[Panels] = {
+        "EDAS: groups stuck on one error": ("share", {"stuck_on_one_error": "stuck"})
+    }
+
+    def prepare(self, config: TrainConfig) -> None:
+        if self.beta is None:
+            self.beta = 0.3 if config.uses("dapo") else 0.2
+
+    def shape(self, group: Group, advantages: Floats) -> Floats:
+        if not group.error_classes:  # a reward that names none says nothing of diversity
+            return advantages
+        assert self.beta is not None
+        classes = [rollout.verdict.error_class for rollout in group.rollouts]
+        return shape_advantages(
+            advantages, group.correct, classes, self.alpha, self.beta, self.kappa
+        )

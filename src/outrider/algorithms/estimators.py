@@ -1,0 +1,166 @@
+"""Advantage estimators. r is a rollout's reward and m the mean of its group."""
+
+from math import comb, sqrt
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import NonNegativeFloat
+
+from outrider.algorithms.part import Part
+from outrider.config import Count, Share, TrainConfig
+from outrider.errors import InputError
+from outrider.types import Floats, Group, Metrics, is_binary
+
+EPSILON = 1e-6
+BY_TOKEN = {"loss": {"average": "token"}}
+"""A mean per sequence shrinks the penalty of a long wrong response, and so pays for rambling."""
+
+
+def centred(rewards: Floats) -> Floats:
+    # The mean of equal floats can differ from them in the last bit, and scaling would blow that up.
+    return rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(rewards))
+
+
+def relative(rewards: Floats) -> Floats:
+    return centred(rewards) / ((rewards - rewards.min()).mean() + EPSILON)
+
+
+def graded_maxrl(rewards: Floats, correct: NDArray[np.bool_]) -> Floats:
+    """MaxRL's advantages for rewards of any size: A = w·(r − b).
+
+    A rollout's weight w and baseline b depend on the other rollouts of its group alone. The
+    expected update to a problem is therefore a positive multiple of the gradient of its mean
+    reward. With j of the others correct, w = n/(j + 1), and b mixes their mean correct and mean
+    wrong reward in the shares 1/w and 1 − 1/w. With none correct, w = n − 1 and b is their mean.
+    """
+    n = len(rewards)
+    if not np.ptp(rewards):
+        return np.zeros(n)
+    rewards = rewards - rewards.min()  # so that large rewards which nearly tie lose no digits
+    others_right = correct.sum() - correct
+    others_wrong = n - 1 - others_right
+    mean_right = (rewards[correct].sum() - rewards * correct) / np.maximum(others_right, 1)
+    mean_wrong = (rewards[~correct].sum() - rewards * ~correct) / np.maximum(others_wrong, 1)
+    share = np.where(others_right > 0, (others_right + 1) / n, 0)
+    weights = np.where(others_right > 0, n / (others_right + 1), n - 1)
+    return weights * (rewards - share * mean_right - (1 - share) * mean_wrong)
+
+
+class Grpo(Part):
+    """A = (r − m) / std."""
+
+    def advantages(self, group: Group) -> Floats:
+        spread = group.rewards.std(ddof=1) if len(group) > 1 else 0
+        return centred(group.rewards) / (spread + EPSILON)
+
+
+class DrGrpo(Part):
+    """A = r − m, with no bias from the std or from a response's length."""
+
+    defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
+
+    def advantages(self, group: Group) -> Floats:
+        return centred(group.rewards)
+
+
+class Rloo(Part):
+    """A = r less the mean of the group's other rollouts."""
+
+    def advantages(self, group: Group) -> Floats:
+        return centred(group.rewards) * len(group) / max(len(group) - 1, 1)
+
+
+class Reinforce(Part):
+    """A = 2r − 1, which is ±1 for rewards of 1 and 0, less its moving average."""
+
+    decay: Share = 0.9
+    """The share of the moving average that each step keeps."""
+
+    _baseline: float = 0.0
+
+    def advantages(self, group: Group) -> Floats:
+        return 2 * group.rewards - 1 - self._baseline
+
+    def finish_step(self, groups: list[Group]) -> Metrics:
+        if groups:
+            mean = float(np.mean([2 * group.rewards.mean() - 1 for group in groups]))
+            self._baseline = self.decay * self._baseline + (1 - self.decay) * mean
+        return self.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"baseline": self._baseline}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._baseline = state["baseline"]
+
+
+class WReinforce(Part):
+    """A = +λ if correct and −1 if wrong."""
+
+    positive: NonNegativeFloat = 0.1
+    """The advantage of a correct rollout; 0 trains on wrong ones only."""
+
+    defaults: ClassVar[dict[str, Any]] = BY_TOKEN
+    needs_verdicts: ClassVar[bool] = True
+
+    def advantages(self, group: Group) -> Floats:
+        return np.where(group.correct, self.positive, -1.0)
+
+
+class MaxRl(Part):
+    """A = (r − m) / m, by verdict."""
+
+    defaults: ClassVar[dict[str, Any]] = BY_TOKEN
+    needs_verdicts: ClassVar[bool] = True
+
+    def advantages(self, group: Group) -> Floats:
+        return relative(group.correct.astype(float))
+
+
+class GradedMaxRl(Part):
+    """MaxRL for rewards of 0 and 1. For any others it follows the gradient of the mean reward."""
+
+    defaults: ClassVar[dict[str, Any]] = BY_TOKEN
+
+    _seen: frozenset[float] = frozenset()
+    """The run's rewards, until they prove not to be binary. One group cannot tell: to treat those
+    apart that happen to hold only 0 and 1 would favour the responses that earn them."""
+
+    def advantages(self, group: Group) -> Floats:
+        rewards = group.rewards
+        if is_binary(self._seen):
+            self._seen |= set(np.unique(rewards)[:3].tolist())
+        if is_binary(self._seen):
+            return relative(rewards)
+        return graded_maxrl(rewards, group.correct) if group.has_verdicts else centred(rewards)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": sorted(self._seen)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seen = frozenset(state.get("seen", ()))
+
+
+class PassAtK(Part):
+    """A rollout's mean standardised pass@k over all the sets of k that hold it, by verdict."""
+
+    k: Count = 4
+    """The k of the pass@k that is trained."""
+
+    needs_verdicts: ClassVar[bool] = True
+
+    def prepare(self, config: TrainConfig) -> None:
+        if config.group_size <= self.k:  # at n = k there is one set, and no advantage
+            raise InputError(
+                f"--group-size {config.group_size} must exceed --pass-at-k.k {self.k}."
+            )
+
+    def advantages(self, group: Group) -> Floats:
+        n, wrong, k = len(group), len(group) - group.successes, self.k
+        if not group.mixed or n < k:
+            return np.zeros(n)
+        miss = comb(wrong, k) / comb(n, k)
+        miss_given_one_wrong = comb(wrong - 1, k - 1) / comb(n - 1, k - 1)
+        spread = sqrt(miss * (1 - miss)) + EPSILON
+        return np.where(group.correct, miss, miss - miss_given_one_wrong) / spread

@@ -1,0 +1,65 @@
+"""The loss of each token. ρ is its probability over what that was when it was sampled."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import PositiveFloat
+
+from outrider.algorithms.part import Part, Tokens
+from outrider.config import LossConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LARGEST_LOG_RATIO = 20.0
+"""Log-ratios are clamped here before exp, which overflows fp32 at 88."""
+
+
+class Ppo(Part):
+    """−min(ρ·A, clip(ρ)·A)."""
+
+    loss_needs_advantage: ClassVar[bool] = True
+
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+        return _clipped(tokens.logprobs - tokens.old_logprobs, tokens.advantages, config)
+
+
+class Gspo(Ppo):
+    """PPO with one ratio per sequence, the geometric mean of its tokens'."""
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": {"average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
+    }
+
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+        # The sequence's value with the token's gradient: a mean over tokens then gives GSPO's.
+        log_ratio = tokens.sequence_log_ratios() + (tokens.logprobs - tokens.logprobs.detach())
+        return _clipped(log_ratio, tokens.advantages, config)
+
+
+class Cispo(Ppo):
+    """−stopgrad(min(ρ, cap))·A·log π, so that no token loses its gradient to clipping."""
+
+    cap: PositiveFloat = 5.0
+    """The largest importance weight."""
+
+    defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token"}}
+
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+        ratio = _clamped(tokens.logprobs.detach() - tokens.old_logprobs).exp()
+        return -ratio.clamp(max=self.cap) * tokens.advantages * tokens.logprobs
+
+
+def kl_estimate(logprobs: "Tensor", reference_logprobs: "Tensor") -> "Tensor":
+    """Schulman's k3."""
+    log_ratio = _clamped(reference_logprobs - logprobs)
+    return log_ratio.exp() - log_ratio - 1
+
+
+def _clipped(log_ratio: "Tensor", advantages: "Tensor", config: LossConfig) -> "Tensor":
+    ratio = _clamped(log_ratio).exp()
+    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return -(ratio * advantages).minimum(clipped * advantages)
+
+
+def _clamped(log_ratio: "Tensor") -> "Tensor":
+    return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)

@@ -1,0 +1,164 @@
+"""How the parts of a method work as one."""
+
+import copy
+import json
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from outrider.algorithms.estimators import DrGrpo, Grpo
+from outrider.algorithms.losses import Ppo
+from outrider.algorithms.part import Part, Step
+from outrider.algorithms.uniform import Uniform
+from outrider.config import Settings, TrainConfig
+from outrider.errors import InputError
+from outrider.rollouts.buckets import totals_by_accuracy
+from outrider.types import Batch, Floats, Group, Metrics, Problem, TrainingSample
+
+
+class Method:
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self.parts = {name: value for name, value in config if isinstance(value, Part)}
+        self.explorer = [*self._doing("explore"), Uniform()][0]
+        self.objective = [*self._doing("loss"), Ppo()][0]
+        # Explorers come late among the parts, so BBG's base wins over that of DARS.
+        implied = [estimator for part in self.parts.values() if (estimator := part.estimator())]
+        self.estimator = [*self._doing("advantages"), *implied, Grpo()][0]
+        # Parts act on the solving of problems. Syntheses need only advantages of the same scale.
+        self.synthesis_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
+
+    def describe(self) -> str:
+        stages = {
+            "sampling": [self.explorer, *self._doing("extend")],
+            "rewards": self._doing("rewards"),
+            "advantages": [self.estimator, *self._doing("shape")],
+            "weights": self._doing("weigh") + self._doing("revise"),
+            "loss": [self.objective],
+        }
+        shown: set[int] = set()
+
+        def named(part: Part) -> str:
+            settings = "" if id(part) in shown else _short_settings(part)
+            shown.add(id(part))
+            return type(part).__name__ + f"({settings})" * bool(settings)
+
+        lines = {
+            stage: ", then ".join(map(named, parts)) for stage, parts in stages.items() if parts
+        }
+        lines["loss"] += f" with {_short_settings(self.config.loss)}"
+        return "\n".join(f"  {stage:<11}{text}" for stage, text in lines.items())
+
+    def needing_verdicts(self) -> list[str]:
+        return [name.replace("_", "-") for name, part in self.parts.items() if part.needs_verdicts]
+
+    def check_domains(self, domains: set[str]) -> None:
+        for name, part in self.parts.items():
+            for domain in domains & part.refuses.keys():
+                raise InputError(
+                    f"{name} cannot train on {domain} problems: {part.refuses[domain]}."
+                )
+
+    def explore(self, step: Step) -> list[Group]:
+        def solve(problems: list[Problem]) -> list[Group]:
+            return self.explorer.explore(
+                replace(step, problems=problems, more_problems=lambda _: [])
+            )
+
+        groups = [group for group in self.explorer.explore(step) if group.rollouts]
+        for part in self._doing("extend"):
+            groups += [group for group in part.extend(step, groups[:], solve) if group.rollouts]
+        return groups
+
+    def credit(self, groups: list[Group]) -> tuple[Batch, Metrics]:
+        credited = {group: self._advantages(group) for group in groups}
+        kept = {group: a for group, a in credited.items() if self._keeps(group, a)}
+        weights = np.ones(len(kept))
+        solving = np.array([group.kind != "synthesis" for group in kept], dtype=bool)
+        solved = list(compress(kept, solving))
+        for part in self._doing("weigh") if solved else []:
+            weights[solving] *= _checked(part, part.weigh(solved), len(solved))
+        examples = list(map(self._examples, kept, kept.values(), weights))
+        batch = Batch(examples, self._divisor(list(kept)))
+        for part in self._doing("revise"):
+            batch = part.revise(batch)
+
+        totals = [
+            np.abs(a).sum() * weight for a, weight in zip(kept.values(), weights, strict=True)
+        ]
+        metrics = {
+            "dropped_groups": len(groups) - len(kept),
+            "gated_groups": int((weights == 0).sum()),
+            "advantage_by_accuracy": totals_by_accuracy(solved, list(compress(totals, solving))),
+        }
+        sampled = [group for group in groups if group.kind != "synthesis"]
+        for name, part in self.parts.items():
+            metrics |= {f"{name}/{key}": value for key, value in part.finish_step(sampled).items()}
+        return batch, metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, made through JSON so that state which cannot be saved shows at once."""
+        try:
+            return json.loads(json.dumps({n: part.state_dict() for n, part in self.parts.items()}))
+        except TypeError as error:
+            raise InputError(
+                f"A method's state_dict must hold JSON's types only: {error}"
+            ) from error
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(copy.deepcopy(state[name]))
+
+    def _doing(self, hook: str) -> list[Part]:
+        return [part for part in self.parts.values() if part.does(hook)]
+
+    def _advantages(self, group: Group) -> Floats:
+        if group.kind == "synthesis":
+            return self.synthesis_estimator.advantages(group)
+        for part in self._doing("rewards"):
+            pairs = zip(
+                group.rollouts, _checked(part, part.rewards(group), len(group)), strict=True
+            )
+            group = replace(group, rollouts=[replace(r, reward=reward) for r, reward in pairs])
+        advantages = _checked(self.estimator, self.estimator.advantages(group), len(group))
+        for part in self._doing("shape"):
+            advantages = _checked(part, part.shape(group, advantages), len(group))
+        return advantages
+
+    def _keeps(self, group: Group, advantages: Floats) -> bool:
+        parts = self.parts.values()
+        if not any(part.drops_unmixed for part in parts) or group.mixed:
+            return True
+        return any(part.trains_unmixed for part in parts) and bool(advantages.any())
+
+    def _examples(self, group: Group, advantages: Floats, weight: float) -> list[TrainingSample]:
+        per_sequence = self.config.loss.average == "sequence"
+        return [
+            TrainingSample(
+                group.problem.tokens, r, a, weight / len(r.tokens) if per_sequence else weight
+            )
+            for r, a in zip(group.rollouts, advantages.tolist(), strict=True)
+        ]
+
+    def _divisor(self, groups: list[Group]) -> int:
+        lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+        return {
+            "sequence": len(lengths),
+            "token": sum(lengths),
+            "max-length": len(lengths) * self.config.max_new_tokens,
+        }[self.config.loss.average]
+
+
+def _short_settings(settings: Settings) -> str:
+    texts = (f"{name}={value!r}" for name, value in settings if value not in (None, []))
+    return ", ".join(text for text in texts if len(text) < 40)
+
+
+def _checked(part: Part, values: Any, count: int) -> Floats:
+    array = np.asarray(values, dtype=float)
+    if array.shape != (count,) or not np.isfinite(array).all():
+        name = type(part).__name__
+        raise InputError(f"{name} must give {count} finite numbers here, and gave {values!r:.80}.")
+    return array

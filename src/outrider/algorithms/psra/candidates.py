@@ -1,0 +1,102 @@
+"""From components to candidate strategies, and from a candidate's exemplars to its instruction."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.algorithms.psra.space import fit_mixture, nearest
+from outrider.data.overlap import words_of
+from outrider.types import Floats, Ints, Messages
+
+REFITS, STABLE, LEAST_PROBLEMS = 3, 0.5, 4
+SAME_WORDING, LONGEST_INSTRUCTION = 0.6, 40
+PROMPT = (
+    "Here is how someone solved a problem.\n\n{solution}\n\n"
+    "In one sentence, tell a student to use the same method on other problems. "
+    "Name the method only, and mention no number, person or thing from this problem."
+)
+EXAMPLES = [
+    "Try 10: too small. Try 20: too large. Try 15: 15 * 15 = 225, so the side is 15.",
+    "Guess a value, check it against the conditions, and adjust the guess until it fits.",
+    "She ended with 9. Before she sold 4 she had 13, and before they doubled she had 6.5.",
+    "Start from the final amount, and undo each event in reverse order.",
+]
+
+
+def widespread(labels: Ints, problem: Ints) -> list[int]:
+    """The components that span several problems."""
+    found = np.unique(labels).tolist()
+    return [each for each in found if len(np.unique(problem[labels == each])) >= LEAST_PROBLEMS]
+
+
+def refits(points: Floats, problem: Ints, components: int, seed: int) -> list[Ints]:
+    """Every point's component under fits to other draws of the problems."""
+    draws = np.random.default_rng(seed).random((REFITS, problem.max() + 1))[:, problem] < 0.8
+    fits = (fit_mixture(points[d], components, seed + n) for n, d in enumerate(draws, 1))
+    return [nearest(points, *fit) for fit in fits]
+
+
+def is_stable(ours: NDArray[np.bool_], others: list[Ints]) -> bool:
+    """Whether refits find these points again. A fit cuts a strategy into arbitrary pieces, so they
+    are matched by all of its components that lie mostly among them."""
+    agreement = []
+    for labels in others:
+        theirs = (np.bincount(labels, ours) >= 0.5 * np.bincount(labels))[labels]
+        agreement.append((ours & theirs).sum() / (ours | theirs).sum())
+    return bool(np.median(agreement) >= STABLE)
+
+
+def typical_rows(points: Floats, rows: Ints, problem: Ints, good: Ints, count: int) -> list[int]:
+    """Of different problems: correct ones first, and then the nearest to the middle."""
+    distance = np.linalg.norm(points[rows] - points[rows].mean(0), axis=1)
+    ordered = rows[np.lexsort((distance, -good[rows]))]
+    _, firsts = np.unique(problem[ordered], return_index=True)
+    return ordered[np.sort(firsts)[:count]].tolist()
+
+
+def wording_request(solution: str, prompt: str | None) -> Messages:
+    turns = [*([] if prompt else EXAMPLES), solution]
+    return [
+        {"role": "assistant", "content": text}
+        if place % 2
+        else {"role": "user", "content": (prompt or PROMPT).replace("{solution}", text)}
+        for place, text in enumerate(turns)
+    ]
+
+
+def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str | None:
+    """The reply most like the others, among those that would suit any problem."""
+    particular = {
+        name for text in problems for name in re.findall(r"(?<![.?!] )(?<!^)\b[A-Z][a-z]+", text)
+    }
+    sentences = (re.split(r"(?<=[.!?])\s|\n", reply.strip())[0].strip('"* ') for reply in replies)
+    usable = Counter(
+        text
+        for text in sentences
+        if 2 <= len(words := text.split()) <= LONGEST_INSTRUCTION
+        and not re.search(r"[\d?]|:$", text)
+        and particular.isdisjoint(word.strip(".,'s") for word in words)
+        and text not in EXAMPLES
+    )
+    support = {a: sum(count * likeness(a, b) for b, count in usable.items()) for a in usable}
+    return max(support, key=support.__getitem__, default=None)
+
+
+def merge(instructions: dict[int, str]) -> list[list[int]]:
+    """Components whose procedure is worded alike. The first of each gives the wording."""
+    merged: list[list[int]] = []
+    for component, text in instructions.items():
+        alike = (each for each in merged if likeness(instructions[each[0]], text) >= SAME_WORDING)
+        if members := next(alike, None):
+            members.append(component)
+        else:
+            merged.append([component])
+    return merged
+
+
+def likeness(a: str, b: str) -> float:
+    ours, theirs = set(words_of(a)), set(words_of(b))
+    return len(ours & theirs) / max(len(ours | theirs), 1)

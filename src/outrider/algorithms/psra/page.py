@@ -1,0 +1,112 @@
+"""The page and the summary of a repertoire."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from outrider import distributed
+from outrider.algorithms.psra.repertoire import PAGE_FILE, Repertoire
+from outrider.console import Display
+from outrider.report.browser import shortened
+from outrider.report.charts import Chart
+from outrider.report.exhibits import ReportTable
+from outrider.report.page import drawn, write_page
+
+CONDITIONS = ("unguided", "placebo", "instruction", "exemplars")
+
+
+@distributed.once
+def write_strategies(repertoire: Repertoire, folder: Path, display: Display) -> None:
+    found, scores = repertoire.findings, repertoire.findings["predictor"]
+    passed, tested = len(repertoire.strategies), len(repertoire.candidates)
+    headline = f"{passed} of {tested} candidates passed" if passed else "No strategy passed"
+    evidence = [
+        f"The mixture has {found['components']} components. {found['worded']} could be worded, "
+        f"and they merge into {found['merged']} groups, of which {found['stable']} are stable.",
+        f"A candidate passes if its instruction and its exemplars each raise the share of "
+        f"responses in its components above both controls, on {found['trial_problems']} separate "
+        f"problems.",
+        f"The coverage predictor {'beats' if scores['beats'] else 'does not beat'} its early-layer "
+        f"baseline: a log score of {scores['score']:.3f} against {scores['early_layer']:.3f} "
+        f"(± {scores['margin']:.3f}).",
+        f"Unguided accuracy is {found['unguided_accuracy']:.1%}. All this took "
+        f"{found['search_tokens'] + found['trial_tokens']:,} generated tokens.",
+    ]
+    verdicts = _verdicts(repertoire)
+    exemplars = [
+        [each.name, shortened(exemplar.problem), shortened(exemplar.solution)]
+        for each in repertoire.candidates
+        for exemplar in each.exemplars
+    ]
+    write_page(
+        folder / PAGE_FILE,
+        "strategies.html",
+        model=repertoire.model,
+        passed=passed,
+        headline=headline,
+        evidence=evidence,
+        verdicts=verdicts,
+        charts=drawn(_charts(repertoire)),
+        exemplars=ReportTable("Exemplars", ["Candidate", "Problem", "Solution"], exemplars),
+    )
+    display.say("\n  ".join([f"{headline}.", *evidence]))
+    for name, instruction, *shares, lift, p, _, verdict in verdicts.rows:
+        display.say(f"{name} {verdict}, {shares[0]} → {shares[2]} ({lift}, p = {p}): {instruction}")
+    display.say(f"The page is in {folder / PAGE_FILE}")
+
+
+def _verdicts(repertoire: Repertoire) -> ReportTable:
+    rows = [
+        [
+            each.name,
+            each.instruction,
+            *(f"{c.occupancy[name]:.1%}" for name in CONDITIONS),
+            f"{100 * (c.occupancy['instruction'] - c.occupancy['unguided']):+.1f} points",
+            f"{c.p_value:.2g}",
+            f"{c.accuracy:.1%}",
+            "passed" if c.passed else "failed",
+        ]
+        for each in repertoire.candidates
+        if (c := each.certificate)
+    ]
+    under = ["Unguided", "Placebo", "Instructed", "Shown"]
+    headings = ["", "Instruction", *under, "Lift", "Corrected p", "Accuracy", "Verdict"]
+    return ReportTable("Candidates, and the share of responses in their components", headings, rows)
+
+
+def _charts(repertoire: Repertoire) -> Iterator[Chart]:
+    space, found = repertoire.space, repertoire.findings
+    centred = space.means - space.means.mean(0)
+    plane = np.pad(centred @ np.linalg.svd(centred)[2][:2].T, ((0, 0), (0, 1)))
+    note = "Each circle is a component, and its area the share of unguided responses that it holds."
+    chart = Chart("The components", "first principal axis", "second principal axis", note)
+    groups = {each.name: each.components for each in repertoire.candidates}
+    groups["in no candidate"] = sorted(set(range(len(plane))).difference(*groups.values()))
+    for name, members in groups.items():
+        sizes = (8 + 70 * np.sqrt(space.weights[members])).round().tolist()
+        x, y = plane[members, :2].T.tolist()
+        chart.add(name, x, y, sizes=sizes, before=name == "in no candidate")
+    yield chart
+
+    coverage, note = (
+        found["coverage"],
+        "On the separate problems. The band holds 95% of random sets.",
+    )
+    counts = range(1, len(coverage["strategies"]) + 1)
+    chart = Chart("Coverage", "number of strategies", "share of unguided responses", note)
+    chart.add("strategies", counts, coverage["strategies"])
+    band = {"low": coverage["random_low"], "high": coverage["random_high"]}
+    yield chart.add("as many random components", counts, coverage["random"], before=True, **band)
+
+    rescue = found["rescue"]
+    note = f"Of {rescue['problems']} all-wrong problems. Switched is an oracle's best choice."
+    chart = Chart("Rescue@B", "B, further rollouts", "share solved", note)
+    for key, name in {
+        "unguided": "unguided",
+        "same": "same strategy",
+        "switched": "switched",
+    }.items():
+        curve = rescue.get(key, [])
+        chart.add(name, range(1, len(curve) + 1), curve, before=key == "unguided")
+    yield chart

@@ -1,0 +1,291 @@
+"""Training: probe every arm, spend a pooled budget where groups may become mixed, and transfer."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from outrider import distributed
+from outrider.algorithms.part import Panels, Part, Step
+from outrider.algorithms.psra import allocation
+from outrider.algorithms.psra.discovery import Discovery, guided_prompt
+from outrider.algorithms.psra.repertoire import TEXT_FILE, Repertoire, copy_repertoire
+from outrider.algorithms.psra.tracking import NONE, Tracker
+from outrider.config import Count, DiscoveryConfig, Texts, TrainConfig
+from outrider.data.column_mapping import text_of
+from outrider.errors import InputError
+from outrider.evaluation.counts import content_keys
+from outrider.types import Batch, Floats, Group, Ints, Metrics, Problem, Request, TrainingSample
+
+GENERIC = [
+    "Name the unknowns, write equations for them, and solve those.",
+    "Break the problem into smaller parts, and settle them one by one.",
+    "Look for a known formula or theorem that applies, and use it.",
+    "Work backwards from what is asked to what is given.",
+    "Try small or extreme cases first, and look for a pattern.",
+]
+RECENT_PROBES, MOST_PRESERVATION = 2048, 0.5
+Arms = list[list[Group | None]]
+"""By problem and arm. Arm 0 is unguided, and an arm whose prompt is too long is None."""
+
+
+class Psra(Part):
+    """Guide the model into strategies that it knows and does not use, and teach it to use them."""
+
+    repertoire: Path | None = None
+    """A folder from outrider strategies. Without one, it is built first."""
+    probes: Annotated[Count, Field(ge=2)] = 2
+    """Rollouts that every arm of every problem gets."""
+    budget: Annotated[int, Field(ge=0, le=1 << 16)] = 10
+    """Further rollouts per problem, pooled over the step."""
+    cap: Count = 8
+    """The most of those for one arm."""
+    rounds: Count = 3
+    """The budget is spent in so many rounds, each on what the last has shown."""
+    allocation: Literal["greedy", "random"] = "greedy"
+    """By the expected gain in mixed groups, or at random as a control."""
+    coverage: bool = True
+    """Let the prior favour strategies that are predicted for a problem and that no probe took."""
+    transfer: Literal["likelihood", "importance"] = "likelihood"
+    """A guided rollout's ratio is against the old policy without its instruction, or with it."""
+    preservation: NonNegativeFloat = 0.1
+    """The weight of the loss under the guided prompt, while steerability is whole."""
+    strategies: PositiveInt | None = None
+    """Use only so many, those with the largest lift."""
+    generic: bool = False
+    """A control: five fixed instructions in place of a repertoire."""
+    instructions: Texts = []  # noqa: RUF012
+    """A control: your own instructions in place of a repertoire."""
+    discovery: DiscoveryConfig = DiscoveryConfig()
+
+    defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token"}}
+    needs_verdicts: ClassVar[bool] = True
+    drops_unmixed: ClassVar[bool] = True
+    panels: ClassVar[Panels] = {
+        "PSRA: success of each arm's probes": ("share", {"psra/success/*": ""}),
+        "PSRA: each arm's share of the budget": ("share", {"psra/budget/*": ""}),
+        "PSRA: steerability": ("share of that at certification", {"psra/steerability/*": ""}),
+        "PSRA: use without guidance": ("share of unguided probes", {"psra/occupancy/*": ""}),
+    }
+
+    _context: Any = None
+    _found: Any = None
+    _tracker: Any = None
+    _arms: dict[str, str] = {}  # noqa: RUF012
+    _state: dict[str, Any] = {}  # noqa: RUF012
+    _metrics: Metrics = {}  # noqa: RUF012
+    _unguided: dict[int, tuple[Problem, int]] = {}  # noqa: RUF012
+    """For each guided prompt of the step, by its identity: its problem and its strategy."""
+
+    @property
+    def needs_base(self) -> bool:  # type: ignore[override]
+        return not (self.generic or self.instructions)
+
+    def prepare(self, config: TrainConfig) -> None:
+        if sum(map(bool, (self.repertoire, self.generic, self.instructions))) > 1:
+            raise InputError(
+                "Give one of --psra.repertoire, --psra.generic and --psra.instructions."
+            )
+        if self.repertoire and not (config.out / "strategies" / TEXT_FILE).exists():
+            _usable(Repertoire.load(self.repertoire), self.repertoire)
+
+    def most_rollouts(self, group_size: int) -> float:
+        found = self.discovery.candidates if self.needs_base else len(self.instructions or GENERIC)
+        return self.probes * (1 + (self.strategies or found)) + self.budget
+
+    def start(self, context: Any) -> None:
+        self._context, named = context, {}
+        if self.needs_base:
+            self._found = self._repertoire(context.folder.path / "strategies")
+            named = {each.name: each for each in self._found.strategies[: self.strategies]}
+            self._arms = {name: each.instruction for name, each in named.items()}
+        else:
+            chosen = (self.instructions or GENERIC)[: self.strategies]
+            self._arms = {f"s{number}": text for number, text in enumerate(chosen, 1)}
+        self._tracker = Tracker(list(named.values()), self._state)
+        for name, text in self._arms.items():
+            context.display.say(f"  {name:<11}{text}")
+
+    def explore(self, step: Step) -> list[Group]:
+        self._metrics = {"arms": {"unguided": ""} | self._arms, "embedding_seconds": 0.0}
+        arms = self._probe(step)
+        successes, tries = _counts(arms)
+        reached, opportunity = self._survey(step.problems, arms)
+        d, recent = allocation.difficulty(successes, tries), self._state.setdefault("probes", [])
+        effects = distributed.once(allocation.fit_effects)(np.array(recent), tries.shape[1])
+        spent = self._spend(step, arms, allocation.prior_mean(d, opportunity, effects))
+
+        # Only probes inform the prior, since what follows them is chosen by it.
+        arm = np.broadcast_to(np.arange(tries.shape[1]), tries.shape)
+        recent += np.stack([arm, d, opportunity, successes, tries], -1)[tries > 0].round(4).tolist()
+        del recent[:-RECENT_PROBES]
+        self._follow(step.problems, arms, reached)
+        self._metrics["gamma"] = effects.opportunity
+        for place, name in enumerate(self._metrics["arms"]):
+            self._metrics[f"success/{name}"] = float(
+                successes[:, place].sum() / max(tries[:, place].sum(), 1)
+            )
+            self._metrics[f"budget/{name}"] = float(spent[:, place].sum() / max(spent.sum(), 1))
+        return [group for row in arms for group in row if group]
+
+    def revise(self, batch: Batch) -> Batch:
+        groups = [
+            [new for e in examples for new in self._transferred(e)] for examples in batch.groups
+        ]
+        return replace(batch, groups=groups)
+
+    def finish_step(self, groups: list[Group]) -> Metrics:
+        tracker, metrics = self._tracker, self._metrics
+        for place, name in enumerate(self._arms if self._found else ()):
+            metrics[f"steerability/{name}"] = tracker.steerability[place]
+            metrics[f"occupancy/{name}"] = tracker.unguided[place]
+            metrics[f"status/{name}"] = tracker.status(place)
+        if self._found and self._context.step == 1:
+            findings = self._found.findings
+            metrics["discovery_tokens"] = findings["search_tokens"] + findings["trial_tokens"]
+            self._context.tokens_beforehand += metrics["discovery_tokens"]
+        return metrics | tracker.recovery()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def _repertoire(self, own: Path) -> Repertoire:
+        """The run keeps a copy, so that it resumes whatever becomes of the original."""
+        from outrider.algorithms.psra.page import write_strategies
+
+        weights = self._context.base.fingerprint()
+        if self._context.step == 1 and self.repertoire:
+            Repertoire.load(self.repertoire).check_base(weights)
+            copy_repertoire(self.repertoire, own)
+        elif self._context.step == 1:
+            write_strategies(
+                Discovery(self._context, self.discovery, own).run(), own, self._context.display
+            )
+        found = _usable(Repertoire.load(own), own)
+        found.check_base(weights)
+        return found
+
+    def _probe(self, step: Step) -> Arms:
+        texts = self._arms.values()
+        prompts = [(guided_prompt(p, text), p) for p in step.problems for text in texts]
+        guided = iter(self._context.pose(prompts, "guided"))
+        posed = [[problem, *(next(guided) for _ in texts)] for problem in step.problems]
+        self._unguided = {
+            id(each.tokens): (row[0], place)
+            for row in posed
+            for place, each in enumerate(row[1:])
+            if each
+        }
+        groups = iter(
+            step.rollouts.sample([Request(p, self.probes) for row in posed for p in row if p])
+        )
+        return [[next(groups) if problem else None for problem in row] for row in posed]
+
+    def _survey(self, problems: list[Problem], arms: Arms) -> tuple[list[Ints], Floats]:
+        """The components of each problem's unguided probes, and o(x, s)."""
+        opportunity = np.zeros((len(arms), len(arms[0])))
+        cells = [
+            (x, arm, r)
+            for x, row in enumerate(arms)
+            for arm, g in enumerate(row)
+            if g
+            for r in g.rollouts
+        ]
+        if not (self._found and cells):
+            return [np.empty(0, int)] * len(arms), opportunity
+        components, predicted = self._embed([(problems[x].tokens, r.tokens) for x, _, r in cells])
+        x, arm = np.array([cell[:2] for cell in cells]).T
+        self._tracker.observe([components[arm == each] for each in range(len(arms[0]))])
+        unreached = np.zeros((len(arms), predicted.shape[1]))
+        unreached[x] = predicted
+        unreached[x, components] = 0
+        for place, certificate in enumerate(self._tracker.certificates if self.coverage else ()):
+            mass = unreached[:, certificate.footprint].sum(1)
+            opportunity[:, place + 1] = mass * self._tracker.steerability[place]
+        own = x[arm == 0]
+        return np.split(
+            components[arm == 0], np.searchsorted(own, range(1, len(arms)))
+        ), opportunity
+
+    def _embed(self, pairs: list[tuple[Ints, Ints]]) -> tuple[Ints, Floats]:
+        began, space = time.perf_counter(), self._found.space
+        states = self._context.base.embed(pairs)
+        found = space.components(states), space.predict(states.prompt_end)
+        self._metrics["embedding_seconds"] += time.perf_counter() - began
+        return found
+
+    def _spend(self, step: Step, arms: Arms, prior: Floats) -> Ints:
+        exists = np.array([[group is not None for group in row] for row in arms])
+        spent, rng = np.zeros(exists.shape, int), np.random.default_rng(step.rollouts.key)
+        for rounds_left in range(self.rounds, 0, -1):
+            budget = -(-(self.budget * len(arms) - int(spent.sum())) // rounds_left)
+            room = (self.cap - spent) * exists
+            if self.allocation == "random":
+                counts = allocation.at_random(room, self.cap, budget, rng)
+            else:
+                counts = allocation.allocate(
+                    allocation.gains(prior, *_counts(arms), self.cap), room, budget
+                )
+            step.rollouts.add({arms[x][arm]: int(counts[x, arm]) for x, arm in np.argwhere(counts)})
+            spent += counts
+        return spent
+
+    def _follow(self, problems: list[Problem], arms: Arms, reached: list[Ints]) -> None:
+        """Note which problems are solved unguided, and which strategy solved each one first."""
+        keys = [content_keys([text_of(problem.prompt)])[0] for problem in problems]
+        solved = [bool(row[0] and row[0].successes) for row in arms]
+        firsts = {}
+        for x, row in enumerate(arms):
+            correct = (r for group in row if group for r in group.rollouts if r.verdict.correct)
+            if self._tracker.awaits_solver(keys[x], solved[x]) and (rollout := next(correct, None)):
+                firsts[x] = problems[x].tokens, rollout.tokens
+        solvers = dict.fromkeys(firsts, NONE)
+        if self._found and firsts:
+            components, _ = self._embed(list(firsts.values()))
+            solvers = {
+                x: self._tracker.strategy_of([c]) for x, c in zip(firsts, components, strict=True)
+            }
+        for x, key in enumerate(keys):
+            self._tracker.visit(
+                key, solved[x], self._tracker.strategy_of(reached[x]), solvers.get(x)
+            )
+
+    def _transferred(self, example: TrainingSample) -> list[TrainingSample]:
+        """A guided rollout trains the unguided prompt, and a little the guided one."""
+        if id(example.prompt) not in self._unguided:
+            return [example]
+        problem, place = self._unguided[id(example.prompt)]
+        old = example.completion.logprobs if self.transfer == "importance" else None
+        moved = replace(
+            example, prompt=problem.tokens, sampled_under=example.prompt, old_logprobs=old
+        )
+        steerability = self._tracker.steerability[place] if self._found else 1
+        weight = min(
+            self.preservation / max(steerability, 1e-9), max(MOST_PRESERVATION, self.preservation)
+        )
+        return [moved, replace(example, weight=example.weight * weight)] if weight else [moved]
+
+
+def _counts(arms: Arms) -> tuple[Ints, Ints]:
+    counts = np.array([[(g.successes, len(g)) if g else (0, 0) for g in row] for row in arms])
+    return counts[..., 0], counts[..., 1]
+
+
+def _usable(repertoire: Repertoire, folder: Path) -> Repertoire:
+    if untested := repertoire.untested:
+        raise InputError(
+            f"The instruction of {untested[0].name} has not been certified as it stands. "
+            f"Run: outrider strategies --out {folder} --resume"
+        )
+    if not repertoire.strategies:
+        raise InputError(
+            f"No strategy passed certification; {folder}/report.html says why. Edit their "
+            f"instructions, name a stronger writer, or train with --psra.generic."
+        )
+    return repertoire

@@ -1,0 +1,169 @@
+"""Steps 1 and 4: the space in which responses are clustered, and the coverage predictor.
+
+scikit-learn fits them, and plain arrays apply them, so that a repertoire holds no pickle.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from outrider.types import Floats, HiddenStates, Ints
+
+DIMENSIONS, MOST_PROMPT_DIMENSIONS, PROBLEMS_PER_DIMENSION = 8, 64, 8
+NEIGHBOURS = 3
+SHRINKAGE = 0.3
+
+
+@dataclass
+class Space:
+    topic: Floats
+    """From a prompt's states, with a 1 appended, to where its responses are expected to lie."""
+    projection: Floats
+    means: Floats
+    variances: Floats
+    weights: Floats
+    predictor: Floats
+    """From the state at a prompt's end, with a 1 appended, to the logits of the components."""
+    early_predictor: Floats
+    """The same from the first layer, as a baseline."""
+
+    def points(self, states: HiddenStates) -> Floats:
+        return states.response @ self.projection - _with_one(_prompt_features(states)) @ self.topic
+
+    def components(self, states: HiddenStates) -> Ints:
+        return nearest(self.points(states), self.means, self.variances, self.weights)
+
+    def predict(self, prompt_end: Floats) -> Floats:
+        return softmax_layer(self.predictor, prompt_end)
+
+
+def fit_space(states: HiddenStates, problem: Ints, most_components: int, seed: int) -> Space:
+    """`problem` numbers each row's problem, from 0."""
+    from sklearn.linear_model import RidgeCV
+
+    response = states.response.astype(float)
+    by_problem = _means(response, problem)
+    projection = _method_axes(response - by_problem[problem], by_problem - by_problem.mean(0))
+    # Subtracting each problem's own mean would erase its dominant strategy. A small linear
+    # function of the prompt takes out only what the topic predicts.
+    prompts = _means(_prompt_features(states), problem)
+    reduce = _reduction(prompts)
+    ridge = RidgeCV(np.logspace(-2, 4, 13)).fit(
+        _with_one(prompts) @ reduce, by_problem @ projection
+    )
+    topic = _affine(reduce, np.atleast_2d(ridge.coef_), ridge.intercept_)
+    space = Space(topic, projection, *[np.empty(0)] * 5)
+    points = space.points(states)
+    space.means, space.variances, space.weights = fit_mixture(points, most_components, seed)
+    targets = problem, space.components(states), novelty(points, problem), len(space.means)
+    space.predictor = _fit_predictor(states.prompt_end, *targets)
+    space.early_predictor = _fit_predictor(states.early_prompt_end, *targets)
+    return space
+
+
+def fit_mixture(points: Floats, most: int, seed: int) -> tuple[Floats, Floats, Floats]:
+    """The means, variances and weights of the components that a Dirichlet process puts to use."""
+    from sklearn.mixture import BayesianGaussianMixture
+
+    mixture = BayesianGaussianMixture(
+        n_components=min(most, len(points) // 4),
+        covariance_type="diag",
+        weight_concentration_prior_type="dirichlet_process",
+        reg_covar=1e-3 * points.var(0).mean() + 1e-12,
+        covariance_prior=points.var(0) + 1e-12,
+        init_params="k-means++",
+        max_iter=300,
+        random_state=seed,
+    )
+    with warnings.catch_warnings(action="ignore"):  # a fit that is still moving a little will do
+        labels = mixture.fit_predict(points)
+    used = np.unique(labels)
+    used = used[np.argsort(-mixture.weights_[used], kind="stable")]
+    return mixture.means_[used], mixture.covariances_[used], mixture.weights_[used]
+
+
+def nearest(points: Floats, means: Floats, variances: Floats, weights: Floats) -> Ints:
+    distances = ((points[:, None] - means) ** 2 / variances + np.log(variances)).sum(-1)
+    return (2 * np.log(weights) - distances).argmax(1)
+
+
+def novelty(points: Floats, problem: Ints) -> Floats:
+    """A rollout's distance to the nearest of a few others of its problem, with a mean of 1."""
+    distances = np.zeros(len(points))
+    for rows in (np.flatnonzero(problem == each) for each in np.unique(problem)):
+        shifts = range(1, min(NEIGHBOURS + 1, max(len(rows), 2)))
+        apart = [np.linalg.norm(points[rows] - points[np.roll(rows, s)], axis=1) for s in shifts]
+        distances[rows] = np.min(apart, axis=0)
+    return distances / distances.mean() if distances.any() else distances + 1
+
+
+def _fit_predictor(
+    features: Floats, problem: Ints, labels: Ints, weights: Floats, components: int
+) -> Floats:
+    from sklearn.linear_model import LogisticRegression
+
+    reduce = _reduction(_means(features, problem))
+    if components < 2:
+        return np.zeros((len(reduce), components))
+    # One made-up average rollout in each component, so that none has probability 0.
+    inputs = np.vstack([_with_one(features) @ reduce, np.zeros((components, reduce.shape[1]))])
+    targets, weights = np.append(labels, range(components)), np.append(weights, [1] * components)
+    with warnings.catch_warnings(action="ignore"):
+        fit: Any = LogisticRegression(C=0.05, max_iter=300).fit(inputs, targets, weights)
+    layer = _affine(reduce, fit.coef_, fit.intercept_)
+    return np.column_stack([np.zeros(len(layer)), layer]) if components == 2 else layer
+
+
+def softmax_layer(layer: Floats, features: Floats) -> Floats:
+    logits = _with_one(features) @ layer
+    odds = np.exp(logits - logits.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
+
+
+def _prompt_features(states: HiddenStates) -> Floats:
+    return np.hstack([states.prompt, states.prompt_end])
+
+
+def _with_one(rows: Floats) -> Floats:
+    return np.column_stack([rows, np.ones(len(rows))])
+
+
+def _means(rows: Floats, problem: Ints) -> Floats:
+    return np.stack(
+        [rows[problem == each].mean(0, dtype=float) for each in range(problem.max() + 1)]
+    )
+
+
+def _method_axes(within: Floats, between: Floats) -> Floats:
+    """Where responses to one problem differ much and problems little, it is method, not topic."""
+    _, spread, topics = np.linalg.svd(between, full_matrices=False)
+    floor = SHRINKAGE * (spread**2).sum() / between.shape[1] + 1e-12
+    damping = 1 - np.sqrt(floor / (spread**2 + floor))
+
+    def whitened(rows: Floats) -> Floats:
+        return rows - (rows @ topics.T * damping) @ topics
+
+    return whitened(_principal_axes(whitened(within), DIMENSIONS).T).T
+
+
+def _principal_axes(centred: Floats, count: int) -> Floats:
+    from sklearn.utils.extmath import randomized_svd
+
+    return randomized_svd(centred, min(count, *centred.shape), random_state=0)[2].T
+
+
+def _reduction(rows: Floats) -> Floats:
+    """An affine map to as many whitened dimensions as so many problems can pin down."""
+    count = max(1, min(MOST_PROMPT_DIMENSIONS, len(rows) // PROBLEMS_PER_DIMENSION))
+    axes = _principal_axes(rows - rows.mean(0), count)
+    spread = (rows @ axes).std(0)
+    axes = axes / (spread + 1e-3 * spread.max() + 1e-6)
+    return np.vstack([axes, -rows.mean(0) @ axes])
+
+
+def _affine(reduce: Floats, coefficients: Floats, intercept: Floats) -> Floats:
+    layer = reduce @ coefficients.T
+    layer[-1] += intercept
+    return layer

@@ -1,0 +1,71 @@
+"""What can be told of a variant before any rollout is spent on it."""
+
+import re
+
+from outrider.data.column_mapping import text_of
+from outrider.data.overlap import words_of
+from outrider.rewards.fences import fenced_blocks
+from outrider.rewards.final_answer import NUMBER, after_thinking
+from outrider.rewards.notation import canonical
+from outrider.types import Problem, Rollout
+
+ASKS = re.compile(
+    r"[?？]|\b(?:find|compute|calculate|determine|evaluate|simplify|solve|express|convert|what|how)\b",
+    re.I,
+)
+WORKING = re.compile(
+    r"\d\s*(?:[-+*/×÷x]|\\times|\\div|\\cdot)\s*\$?[\d.]+\s*=\s*\$?-?\d|\\boxed\{[^}]|####"
+)
+ANNOUNCES = re.compile(r"\b(?:answer|solution)\s*(?:is\b|:)", re.I)
+CODE = re.compile(r"^\s+(?:return\b|for .*:$|while .*:$|if .*:$|\w+ [-+]?= )", re.M)
+LEAST_WORDS, RUN, MOST_COPIED = 4, 4, 0.5
+
+
+def extract(rollout: Rollout, opens_thinking: bool, fenced: bool) -> str | None:
+    text = after_thinking(rollout.text, opens_thinking)
+    if fenced:
+        text = next((block.text for block in fenced_blocks(text)), "")
+    return text.strip() or None if fenced or rollout.finished else None
+
+
+def objection(variant: str, source: Problem, solution: str) -> str | None:
+    """Each rule asks no more of a variant than its original shows."""
+    original = text_of(source.prompt)
+
+    def newly(pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(variant)) and not pattern.search(original)
+
+    words, old_words = words_of(variant), words_of(original)
+    if words == old_words:
+        return "repeats the original"
+    runs = _runs(words)
+    copied = len(runs & (_runs(words_of(solution)) - _runs(old_words)))
+    if copied > MOST_COPIED * len(runs) or newly(CODE if source.domain == "code" else WORKING):
+        return "copies the solution"
+    if len(words) < min(LEAST_WORDS, len(old_words)):
+        return "ill-posed"
+    if source.domain == "code":
+        return None
+    numbers, old_numbers = (list(map(canonical, NUMBER.findall(t))) for t in (variant, original))
+    answer = canonical(source.answer or "")
+    if answer.lstrip("-").replace(".", "").isdigit():
+        stated = answer in numbers and answer not in old_numbers
+    else:
+        stated = bool(answer) and answer in canonical(variant) and answer not in canonical(original)
+    if stated or newly(ANNOUNCES):
+        return "states the answer"
+    unasked = ASKS.search(original) and not ASKS.search(variant)
+    return "ill-posed" if unasked or len(numbers) < min(2, len(old_numbers)) else None
+
+
+def with_interface(variant: str, source: Problem, solution: str) -> str:
+    """The original tests will call the same names."""
+    for name in source.checks.names if source.domain == "code" else ():
+        if not re.search(rf"\b{name}\(", variant):
+            signature = re.search(rf"\b{name}\([^)]*\)(?=\s*(?:->|:))", solution)
+            variant += f"\nDefine `{signature[0] if signature else name}`."
+    return variant
+
+
+def _runs(words: list[str]) -> set[tuple[str, ...]]:
+    return set(zip(*(words[i:] for i in range(RUN)), strict=False))

@@ -1,1 +1,0 @@
-"""From graded groups to advantages."""

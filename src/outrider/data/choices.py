@@ -1,0 +1,71 @@
+"""A multiple-choice problem's options, and which of them the answer means."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from outrider.data.columns import structured
+from outrider.errors import InputError
+
+Options = tuple[str, ...]
+
+
+def options_of(value: Any) -> Options:
+    """From a list, a table by letter or ARC's table of `text`; without their labels."""
+    value = structured(value)
+    if isinstance(value, Mapping):
+        value = value["text"] if "text" in value else list(value.values())
+    if not isinstance(value, list | tuple) or len(value) > len(ascii_uppercase):
+        return ()
+    texts = [str(item.get("text") if isinstance(item, Mapping) else item).strip() for item in value]
+    while texts and texts[-1] in ("", "None") and value[len(texts) - 1] != "None":
+        texts.pop()  # a table pads its shorter rows
+    while texts and all(labels := list(map(_label, texts, ascii_uppercase))):
+        texts = [text[len(label) :].strip() for text, label in zip(texts, labels, strict=True)]
+    return tuple(texts) if len(texts) > 1 else ()
+
+
+def with_options(question: str, options: Options) -> str:
+    lines = "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, options))  # noqa: B905
+    listed = all(
+        re.search(rf"\b{letter}[).:]+\s*{re.escape(text)}", question) if text in question else False
+        for letter, text in zip(ascii_uppercase, options, strict=False)
+    )
+    return question if listed else f"{question}\n{lines}"
+
+
+def _label(text: str, letter: str) -> str:
+    found = re.match(rf"\(?{letter} ?[).:](?!\w\.)", text, re.I)
+    return found[0] if found else ""
+
+
+def _by_letter(answer: str, options: Options) -> int | None:
+    letter = answer.strip("(). ").upper()
+    return ascii_uppercase.find(letter) if len(letter) == 1 else None
+
+
+FORMS: dict[str, Callable[[str, Options], int | None]] = {
+    "letter": _by_letter,
+    "text": lambda answer, options: options.index(answer) if answer in options else None,
+    "index-from-0": lambda answer, _: int(answer) if answer.isdecimal() else None,
+    "index-from-1": lambda answer, _: int(answer) - 1 if answer.isdecimal() else None,
+}
+
+
+def letter_of(answer: str, options: Options, form: str) -> str | None:
+    index = FORMS[form](answer, options)
+    return ascii_uppercase[index] if index is not None and 0 <= index < len(options) else None
+
+
+def answer_form(name: str, rows: Sequence[tuple[str, Options]]) -> str:
+    """The reading that fits the most rows, if it is the only one."""
+    readings = {form: [letter_of(*row, form) for row in rows] for form in FORMS}
+    fits = {form: len(letters) - letters.count(None) for form, letters in readings.items()}
+    best, *rivals = (form for form in FORMS if fits[form] == max(fits.values()))
+    if rivals := [form for form in rivals if readings[form] != readings[best]]:
+        raise InputError(
+            f"{name}: the answers could be read as {' or as '.join([best, *rivals])} of the "
+            f"options. Choose one with --answer-form."
+        )
+    return best

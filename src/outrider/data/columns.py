@@ -1,0 +1,93 @@
+"""The field's usual column names, and how a column is found and read."""
+
+import ast
+import json
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from outrider.data.files import Row
+from outrider.data.sources import Table
+from outrider.errors import InputError, did_you_mean
+
+# Within a tier, two columns that disagree are an ambiguity. A later tier is a last resort.
+Tiers = Sequence[Sequence[str]]
+PROMPT: Tiers = (
+    ("prompt", "problem", "question", "input", "query"),
+    ("messages", "instruction", "description", "problem_statement", "text"),
+)
+CONTEXT: Tiers = (("body", "context", "passage", "instruction"),)
+ANSWER: Tiers = (
+    ("reward_model.ground_truth",),
+    ("answer", "ground_truth", "final_answer", "target", "expected_answer", "correct_answer"),
+    ("answerkey", "answer_key", "answer_index", "answers", "gold", "gold_answer", "gt", "gts"),
+    ("label", "reference"),
+    ("solution",),
+)
+OPTIONS: Tiers = (("options", "choices"),)
+TESTS = (
+    *("test", "tests", "test_list", "test_code", "test_cases", "unit_tests", "input_output"),
+    *("public_tests", "private_tests", "generated_tests", "reward_model.ground_truth"),
+)
+RESPONSE: Tiers = (
+    ("response", "responses", "completion", "completions", "output", "outputs"),
+    ("generation", "generations", "generated_text", "model_output", "prediction", "solution"),
+)
+KNOWN = {
+    name for tiers in (PROMPT, ANSWER, OPTIONS, RESPONSE, [TESTS]) for t in tiers for name in t
+}
+
+
+def cell(row: Row, column: str) -> Any:
+    if column in row:
+        return row[column]
+    value: Any = row
+    for key in column.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def structured(value: Any) -> Any:
+    """A list or table that a sheet or a data set has stored as text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in json.loads, ast.literal_eval:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return parse(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def matching(table: Table, names: Sequence[str]) -> list[str]:
+    usual = {column: column.strip().lower().replace(" ", "_") for column in table.columns}
+    return [column for name in names for column in table.columns if usual[column] == name]
+
+
+def find(
+    table: Table,
+    tiers: Tiers,
+    named: str | None = None,
+    flag: str | None = None,
+    read: Callable[[Any], Any] = lambda value: value,
+) -> str | None:
+    """With a `flag`, columns of one tier must agree in what `read` makes of them."""
+    if named:
+        if named not in table.columns:
+            raise missing(table, named, did_you_mean(named, table.columns).strip())
+        return named
+    found = next(filter(None, (matching(table, names) for names in tiers)), [])
+    for other in found[1:] if flag else []:
+        for number, row in table.rows.items():
+            first, second = cell(row, found[0]), cell(row, other)
+            if first != second and read(second) not in (None, read(first)):
+                raise InputError(
+                    f"{table.name} has both {found[0]} and {other}, and they differ in row "
+                    f"{number}. Choose one with {flag}."
+                )
+    return found[0] if found else None
+
+
+def missing(table: Table, what: str, advice: str) -> InputError:
+    columns = ", ".join(table.columns)
+    return InputError(f"{table.name} has no {what} column; it has {columns:.500}. {advice}".strip())

@@ -1,0 +1,199 @@
+"""Several processes under torchrun. All run the same loop, and here they share work and agree.
+
+With one process everything here is a plain call, and torch is not imported.
+"""
+
+import atexit
+import functools
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from outrider.errors import InputError, first_line
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@dataclass
+class _World:
+    rank: int = 0
+    count: int = 1
+    group: Any = None
+    """On gloo, so that Python objects never pass through a GPU."""
+    apart: bool = False
+    """Inside `each`, where the ranks run different code and must not wait for each other."""
+    shared_error: BaseException | None = None
+    failed: bool = False
+    """The last command ended in an error, so the others may be waiting for this rank."""
+    exit_status: int | None = None
+
+
+_world = _World()
+
+
+def world_size() -> int:
+    return 1 if _world.apart else _world.count
+
+
+def rank() -> int:
+    return _world.rank
+
+
+def is_first() -> bool:
+    return _world.rank == 0
+
+
+def group() -> Any:
+    return _world.group
+
+
+@contextmanager
+def joined(device: str, timeout_seconds: float, even_alone: bool = False) -> Iterator[None]:
+    """Outside this, every process is alone again."""
+    if _world.group is None and ("TORCHELASTIC_RUN_ID" in os.environ or even_alone):
+        _join(device, timedelta(seconds=timeout_seconds))
+    before = _world.rank, _world.count
+    if _world.group is not None:
+        _world.rank, _world.count = _world.group.rank(), _world.group.size()
+    try:
+        yield
+        _world.failed = False
+    except BaseException as error:
+        _world.failed = _world.count > 1
+        if not (_world.failed and isinstance(error, RuntimeError) and "gloo" in str(error)):
+            raise
+        raise InputError(
+            f"Rank {_world.rank} has lost another rank, which died or kept it waiting for over "
+            f"--rank-timeout {timeout_seconds:g} seconds. The newest checkpoint is whole: start "
+            f"again with --resume. ({first_line(error):.200})"
+        ) from error
+    finally:
+        _world.rank, _world.count = before
+
+
+def gather(value: T) -> list[T]:
+    if world_size() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, _world.group)
+    return values
+
+
+def each(work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If one raises then all do, and so they can still save together."""
+    if world_size() == 1:
+        return [work()]
+    result, error, _world.apart = None, None, True
+    try:
+        result = work()
+    except (Exception, KeyboardInterrupt) as raised:
+        error = raised
+    _world.apart = False
+    outcomes: list[Any] = gather((result, error and _portable(error)))
+    if error := error or next((theirs for _, theirs in outcomes if theirs), None):
+        _world.shared_error = error
+        raise error
+    return [result for result, _ in outcomes]
+
+
+def once(function: Callable[P, T]) -> Callable[P, T]:
+    """It runs on the first rank, and every rank gets the result."""
+
+    @functools.wraps(function)
+    def shared(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if world_size() == 1:
+            return function(*arguments, **keywords)
+        results: list[Any] = each(lambda: function(*arguments, **keywords) if is_first() else None)
+        return results[0]
+
+    return shared
+
+
+def met_by_all(error: Exception) -> Exception:
+    """Mark an error that every rank raises at the same point, so that they save together."""
+    _world.shared_error = error
+    return error
+
+
+def exiting_with(status: int) -> int:
+    """Note the status that this process is about to end with."""
+    _world.exit_status = status
+    return status
+
+
+def all_met(error: BaseException) -> bool:
+    return world_size() == 1 or error is _world.shared_error
+
+
+def share(items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
+    """This rank's stretch of the items. The ranks of a team get the same one."""
+    if world_size() == 1:
+        return list(items)
+    middles = np.cumsum(costs) - np.divide(costs, 2)
+    owners = middles * (world_size() // team) // max(sum(costs), 1)
+    return [item for item, owner in zip(items, owners, strict=True) if owner == rank() // team]
+
+
+def in_step(passes: Iterator[T], filler: Callable[[], T]) -> Iterator[T]:
+    """As many as the busiest rank has, since every pass through a sharded model is collective."""
+    if world_size() == 1:
+        yield from passes
+        return
+    ours = list(passes)
+    missing = max(gather(len(ours))) - len(ours)
+    yield from [*ours, *(filler() for _ in range(missing))]
+
+
+def _join(device: str, timeout: timedelta) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if started_here := not dist.is_initialized():
+        if cuda := device != "cpu" and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        store: dist.Store = dist.HashStore()
+        own, size = 0, 1
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            store, own, size = next(dist.rendezvous("env://", timeout=timeout))
+            # After a restart, torchrun's store still holds the addresses of the dead ranks.
+            store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=own, world_size=size)
+    _world.group = dist.new_group(backend="gloo", timeout=timeout)
+    atexit.register(_leave, started_here)
+
+
+def _leave(started_here: bool) -> None:
+    import torch.distributed as dist
+
+    status = 1 if hasattr(sys, "last_value") else _world.exit_status  # set by an uncaught error
+    if _world.failed and status:
+        # Shutting NCCL down waits for the other ranks, which may be waiting for this one.
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+    if dist.is_initialized() and (not _world.failed or dist.get_backend() == "gloo"):
+        dist.destroy_process_group(None if started_here else _world.group)
+    # A thread of gloo frees a collective's tensors after the call has returned, and aborts the
+    # process if Python is shutting down by then. Freeing the group joins its threads.
+    _world.group = _world.shared_error = None
+    gc.collect()
+
+
+def _portable(error: BaseException) -> BaseException:
+    """A user's exception may not survive pickling."""
+    if isinstance(error, InputError | KeyboardInterrupt) or type(error) is OSError:
+        return error
+    return InputError(f"Rank {rank()} failed: {traceback.format_exception_only(error)[-1].strip()}")

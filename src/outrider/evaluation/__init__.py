@@ -1,0 +1,1 @@
+"""Measuring pass@k, and comparing two measurements."""

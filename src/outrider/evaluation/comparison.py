@@ -1,0 +1,119 @@
+"""Two evaluations, problem by problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from outrider.evaluation.counts import ProblemCounts
+from outrider.evaluation.intervals import paired_margin
+from outrider.evaluation.pass_at_k import doublings
+from outrider.types import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Comparison:
+    problems: int
+    """Those that both have. Everything else here is of these alone."""
+    before: dict[int, float]
+    after: dict[int, float]
+    margin: dict[int, float]
+    """The difference at k lies within ± this, at 95%."""
+    rose: list[int]
+    fell: list[int]
+    """The ks whose change is beyond noise, allowing for all the ks and looks that were tested."""
+    entered: list[str]
+    left: list[str]
+    """The keys of problems that only one of the two solves in any of its samples."""
+    entered_by_noise: float
+    left_by_noise: float
+    """How many of those to expect if both were samples of one model."""
+    caveats: list[str] = field(default_factory=list)
+    """Whatever qualifies it, in whole sentences."""
+
+    @property
+    def top(self) -> int:
+        return max(self.before)
+
+    def change(self, k: int) -> float:
+        return self.after[k] - self.before[k]
+
+    @property
+    def crossing(self) -> int | None:
+        """The k from which the curve that led at first stays behind."""
+        signs = {k: np.sign(round(self.change(k), 12)) for k in self.before}
+        moved = [k for k, sign in signs.items() if sign]
+        if not moved or signs[moved[0]] == signs[moved[-1]]:
+            return None
+        last_lead = max(k for k in moved if signs[k] == signs[moved[0]])
+        return min(k for k in moved if k > last_lead)
+
+
+def same_text(a: ProblemCounts, b: ProblemCounts) -> list[tuple[int, int]]:
+    """The places in each of the problems that both have."""
+    in_b = {key: place for place, key in enumerate(b.keys)}
+    return [(place, in_b[key]) for place, key in enumerate(a.keys) if key in in_b]
+
+
+def differ(ours: list[str | None], theirs: list[str | None], i: int, j: int) -> bool:
+    """Whether two fingerprints are both known, and not the same."""
+    return bool(ours and theirs and ours[i] and theirs[j] and ours[i] != theirs[j])
+
+
+def pair(a: ProblemCounts, b: ProblemCounts) -> tuple[Ints, Ints]:
+    """The places in each of the problems that they share, with the same answers and tests."""
+    places = [
+        (i, j)
+        for i, j in same_text(a, b)
+        if not (differ(a.answers, b.answers, i, j) or differ(a.checks, b.checks, i, j))
+    ]
+    first, second = np.array(places, dtype=int).reshape(-1, 2).T
+    return first, second
+
+
+def on_shared_problems(tallies: Sequence[ProblemCounts]) -> list[ProblemCounts]:
+    """Each on the problems that all of them share, in one order."""
+    common = tallies[0]
+    for other in tallies[1:]:
+        common = common.only(pair(common, other)[0])
+    return [each.only(pair(common, each)[1]) for each in tallies]
+
+
+def compare(a: ProblemCounts, b: ProblemCounts, looks: int = 1, every_k: bool = True) -> Comparison:
+    """`looks` is how many such comparisons share one 5% chance of a false alarm."""
+    in_a, in_b = pair(a, b)
+    a, b = a.only(in_a), b.only(in_b)
+    top = min(*a.samples, *b.samples)
+    tested = doublings(top)
+    ks = list(range(1, top + 1)) if every_k else tested
+    before, after = a.pass_at(ks), b.pass_at(ks)
+    differences, steps = after - before, np.array(ks) / top
+    columns = [ks.index(k) for k in tested]
+    change = differences[:, columns].mean(0)
+    noise = paired_margin(differences[:, columns], steps[columns], 0.05 / (len(tested) * looks))
+
+    n_a, c_a, n_b, c_b = map(np.array, (a.samples, a.correct, b.samples, b.correct))
+    return Comparison(
+        problems=len(in_a),
+        before=dict(zip(ks, before.mean(0).tolist(), strict=True)),
+        after=dict(zip(ks, after.mean(0).tolist(), strict=True)),
+        margin=dict(zip(ks, paired_margin(differences, steps).tolist(), strict=True)),
+        rose=np.array(tested)[change > noise].tolist(),
+        fell=np.array(tested)[change < -noise].tolist(),
+        entered=[a.keys[i] for i in np.flatnonzero((c_a == 0) & (c_b > 0))],
+        left=[a.keys[i] for i in np.flatnonzero((c_a > 0) & (c_b == 0))],
+        entered_by_noise=float(_all_on_one_side(c_a + c_b, n_b, n_a).sum()),
+        left_by_noise=float(_all_on_one_side(c_a + c_b, n_a, n_b).sum()),
+    )
+
+
+def _all_on_one_side(correct: Ints, ours: Ints, theirs: Ints) -> Floats:
+    """The chance that a shuffle of the pooled samples gives us every correct one."""
+    from scipy.special import gammaln
+
+    c = np.minimum(correct, ours)
+
+    def log_ways(n: Ints) -> Floats:
+        return gammaln(n + 1) - gammaln(n - c + 1)
+
+    return np.exp(log_ways(ours) - log_ways(ours + theirs)) * ((correct > 0) & (correct <= ours))

@@ -1,0 +1,181 @@
+"""The evaluations of a run, in relation to each other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from outrider.evaluation.comparison import (
+    Comparison,
+    compare,
+    differ,
+    on_shared_problems,
+    pair,
+    same_text,
+)
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.finding import Finding, judge
+from outrider.evaluation.samples import SampleFile
+
+GRADING = (
+    *("reward", "reward_weights", "verdict_from", "verdict_threshold", "score_column"),
+    *("reward_code", "verifier_revision", "code"),
+)
+"""The keys of a protocol that say how responses were graded. The others are of sampling."""
+
+
+class StoredEvaluation:
+    """An evaluation with the samples behind it."""
+
+    def __init__(self, evaluation: Evaluation, folder: Path) -> None:
+        self.evaluation, self.folder = evaluation, folder
+        self.file = SampleFile(folder, evaluation.samples_file)
+        self.tally = cache(self.file.tally)
+
+    def shared(self, other: "StoredEvaluation") -> int:
+        return len(pair(self.tally(), other.tally())[0])
+
+    def differences(self, other: "StoredEvaluation") -> list[str]:
+        """The keys on which the two protocols disagree. Responses from a file have few."""
+        ours, theirs = self.evaluation.protocol, other.evaluation.protocol
+        return [key for key in ours if key in theirs and ours[key] != theirs[key]]
+
+    def compared(
+        self, later: "StoredEvaluation", looks: int = 1, every_k: bool = True
+    ) -> Comparison:
+        comparison = compare(self.tally(), later.tally(), looks, every_k)
+        return replace(comparison, caveats=self.caveats(later))
+
+    def caveats(self, other: "StoredEvaluation") -> list[str]:
+        """Whatever qualifies a comparison of the two."""
+        ours, theirs = self.evaluation.caveats, other.evaluation.caveats
+        own = [text if text in theirs else f"In the first: {text}" for text in ours]
+        own += [f"In the second: {text}" for text in theirs if text not in ours]
+        return [*own, *self._of_protocols(other), *self.mismatches(other)]
+
+    def mismatches(self, other: "StoredEvaluation") -> list[str]:
+        """How the problems of the two differ."""
+        a, b = self.tally(), other.tally()
+        if not (a.keys and b.keys):
+            return ["The counts by problem were deleted, so the two cannot be compared."]
+        both, shared = same_text(a, b), pair(a, b)
+        lone = len(a.keys) + len(b.keys) - 2 * len(both)
+        rekeyed = len(both) - len(shared[0])
+        changed = sum(differ(a.columns, b.columns, i, j) for i, j in zip(*shared, strict=True))
+        counted = {
+            "are in only one of the two, and left out": lone,
+            "have another answer key or other tests in the two, and are left out": rekeyed,
+            "differ in columns that the reward may read": changed,
+        }
+        return [f"{count:,} problems {what}." for what, count in counted.items() if count]
+
+    def _of_protocols(self, other: "StoredEvaluation") -> list[str]:
+        ours, theirs = self.evaluation.protocol, other.evaluation.protocol
+        found: dict[str, list[str]] = {"sampled": [], "graded": []}
+        for key in self.differences(other):
+            text = f"{key.replace('_', '-')} {ours[key]!r:.60} against {theirs[key]!r:.60}"
+            text = "the reward's code differs" if key == "reward_code" else text
+            found["graded" if key in GRADING else "sampled"].append(text)
+        return [
+            f"The two were {done} under different settings: {'; '.join(texts)}."
+            for done, texts in found.items()
+            if texts
+        ]
+
+    def counterpart(self, others: list["StoredEvaluation"]) -> "StoredEvaluation | None":
+        def likeness(other: StoredEvaluation) -> tuple[int, int, bool]:
+            same_name = other.evaluation.dataset == self.evaluation.dataset
+            return self.shared(other), -len(self.differences(other)), same_name
+
+        best = max(others, key=likeness, default=None)
+        return best if best and self.shared(best) else None
+
+
+def comparable(series: Sequence[StoredEvaluation]) -> list[Evaluation]:
+    """The evaluations on the problems that all of them share; none if there are no such."""
+    tallies = on_shared_problems([each.tally() for each in series])
+    if not tallies[0].keys:
+        return []
+    return [
+        m.evaluation if len(tally.keys) == m.evaluation.problems else m.evaluation.on(tally)
+        for m, tally in zip(series, tallies, strict=True)
+    ]
+
+
+class Summary(NamedTuple):
+    """A set's first and last evaluation on their shared problems, or else its last alone."""
+
+    evaluations: list[Evaluation]
+    caveats: list[str]
+    on_all_problems: bool = True
+
+
+class Trend(NamedTuple):
+    """One set's later evaluations, each against its first."""
+
+    first: StoredEvaluation
+    later: list[StoredEvaluation]
+    comparisons: list[Comparison]
+
+    @property
+    def finding(self) -> Finding:
+        return judge(self.comparisons[-1])
+
+    @property
+    def first_fall(self) -> int | None:
+        """The step from which some pass@k has stayed below the start's."""
+        steps: list[int] = []
+        for measured, comparison in zip(self.later, self.comparisons, strict=True):
+            steps = [*steps, measured.evaluation.step] if comparison.fell else []
+        return steps[0] if steps else None
+
+
+class History:
+    def __init__(self, evaluations: list[Evaluation], folder: Path) -> None:
+        self.by_set: dict[str, list[StoredEvaluation]] = {}
+        self.by_reward_alone: dict[str, list[StoredEvaluation]] = {}
+        """The evaluations that have no verdicts, and so no pass@k."""
+        for evaluation in sorted(evaluations, key=lambda each: each.step):
+            sets = self.by_set if evaluation.pass_at else self.by_reward_alone
+            sets.setdefault(evaluation.dataset, []).append(StoredEvaluation(evaluation, folder))
+
+    def at(self, step: int | None) -> list[StoredEvaluation]:
+        """Each set's evaluation at that step, or else its last."""
+        if step is None:
+            return [series[-1] for series in self.by_set.values()]
+        return [m for series in self.by_set.values() for m in series if m.evaluation.step == step]
+
+    def trends(self, baseline: "History | None" = None) -> dict[str, Trend]:
+        """A set with one evaluation is held against `baseline`'s first."""
+        starts = [series[0] for series in baseline.by_set.values()] if baseline else []
+        found = {}
+        for name, (first, *later) in self.by_set.items():
+            if not later and (start := first.counterpart(starts)):
+                first, later = start, [first]
+            if later := [each for each in later if first.shared(each)]:
+                found[name] = first, later
+        looks = sum(len(later) for _, later in found.values())
+        return {
+            name: Trend(first, later, [first.compared(m, looks, every_k=False) for m in later])
+            for name, (first, later) in found.items()
+        }
+
+    def findings(self) -> dict[str, Finding]:
+        return {name: trend.finding for name, trend in self.trends().items()}
+
+    def summaries(self) -> list[Summary]:
+        found = []
+        for first, *later in (*self.by_set.values(), *self.by_reward_alone.values()):
+            last = later[-1] if later else first
+            if not later:
+                found.append(Summary([last.evaluation], last.evaluation.caveats))
+            elif ends := comparable([first, last]):
+                whole = ends[0] is first.evaluation and ends[1] is last.evaluation
+                found.append(Summary(ends, first.caveats(last), whole))
+            else:
+                when = first.evaluation.when, last.evaluation.when
+                apart = "No change is shown, as {} and {} share no problem.".format(*when)
+                caveats = [*last.evaluation.caveats, apart, *first.mismatches(last)]
+                found.append(Summary([last.evaluation], caveats))
+        return found

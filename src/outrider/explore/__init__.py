@@ -1,1 +1,0 @@
-"""Which prompts get how many rollouts."""

@@ -1,0 +1,1 @@
+"""Generating responses: the built-in engine, `generate`, vLLM and OpenAI-compatible servers."""

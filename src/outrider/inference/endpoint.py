@@ -1,0 +1,163 @@
+"""Responses from an OpenAI-compatible server."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from outrider.config import EvalConfig, Protocol
+from outrider.errors import InputError
+from outrider.rollouts.step import seeds as draw_seeds
+from outrider.types import Ints, Messages
+
+MOST_PER_REQUEST = 8
+TIMEOUT_SECONDS = 1800
+OWN_DEFAULTS = (
+    "The server refuses top-k and repetition penalty, so any defaults of its own applied."
+)
+Reply = tuple[str, bool]
+"""The text, and whether it ended before the length limit."""
+
+
+def _dialects(top_k: int) -> list[dict[str, Any]]:
+    """Ways to switch off what a server would else take from the model's generation_config.json.
+
+    The first is that of vLLM and SGLang, and the second that of transformers serve. OpenAI's own
+    API has no such settings, and refuses both.
+    """
+    neutral = {"repetition_penalty": 1.0, "min_p": 0.0}
+    fields = {"top_k": top_k or -1, **neutral}
+    generation_config = {"generation_config": json.dumps({"top_k": top_k, **neutral})}
+    return [fields, generation_config] if top_k else [fields, generation_config, {}]
+
+
+class Endpoint:
+    def __init__(self, config: EvalConfig, model: str) -> None:
+        url = urlsplit(config.endpoint or "")
+        self.config, self.model = config, model
+        self.key = os.environ.get(config.api_key_env, "").strip()
+        self.client = openai.OpenAI(
+            base_url=url._replace(path=url.path.rstrip("/") or "/v1").geturl(),
+            api_key=self.key or "none",
+            max_retries=config.retries,
+            timeout=openai.Timeout(TIMEOUT_SECONDS, connect=10),
+        )
+        self.per_request = MOST_PER_REQUEST
+        self.closed = self.seen_to_sample = False
+        self.dialect: int | None = None
+        """Which of `_dialects` the server has accepted."""
+        self.caveats: list[str] = []
+
+    def respond(
+        self, jobs: Sequence[tuple[Messages, Ints]], protocol: Protocol
+    ) -> Iterator[tuple[int, list[Reply]]]:
+        """For each prompt, one reply per seed. Jobs come back by number as they finish."""
+        threads = ThreadPoolExecutor(self.config.concurrent_requests)
+        parts = {
+            threads.submit(self._replies, messages, seeds[i : i + MOST_PER_REQUEST], protocol): n
+            for n, (messages, seeds) in enumerate(jobs)
+            for i in range(0, len(seeds), MOST_PER_REQUEST)
+        }
+        replies: dict[int, list[Reply]] = {}
+        try:
+            for part in as_completed(parts):
+                number = parts.pop(part)
+                replies.setdefault(number, []).extend(part.result())
+                if len(replies[number]) == len(jobs[number][1]):
+                    self._check_that_it_samples(replies[number], protocol)
+                    yield number, replies.pop(number)
+        except BaseException:
+            self.closed, self.client.max_retries = True, 0
+            self.client.close()
+            raise
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _check_that_it_samples(self, replies: list[Reply], protocol: Protocol) -> None:
+        """A greedy server would make pass@k look like pass@1."""
+        if self.seen_to_sample or not protocol.temperature or len(replies) < 2:
+            return
+        if len(set(replies)) == 1:
+            hot = Protocol(temperature=1.0, top_p=1, max_new_tokens=protocol.max_new_tokens)
+            messages = [{"role": "user", "content": "Make up ten odd words."}]
+            if len(set(self._replies(messages, draw_seeds(0, (), 4), hot))) == 1:
+                raise self._failure(
+                    "its replies are all the same, so it ignores the temperature. For transformers "
+                    "serve, set do_sample to true in the model's generation_config.json."
+                )
+        self.seen_to_sample = True
+
+    def _replies(self, messages: Messages, seeds: Ints, protocol: Protocol) -> list[Reply]:
+        """Servers may ignore `n` or refuse it, so this asks until it has enough."""
+        replies: list[Reply] = []
+        while len(replies) < len(seeds) and not self.closed:
+            n = min(len(seeds) - len(replies), self.per_request)
+            try:
+                replies += self._request(messages, n, int(seeds[len(replies)]) >> 33, protocol)[:n]
+            except openai.OpenAIError as error:
+                if n == 1 or getattr(error, "status_code", None) not in (400, 422):
+                    raise self._failure(f"{error} {getattr(error, 'body', '') or ''}") from None
+                self.per_request = 1
+        return replies
+
+    def _request(self, messages: Messages, n: int, seed: int, protocol: Protocol) -> list[Reply]:
+        config = self.config
+        template = config.template_options | (
+            {} if config.thinking is None else {"enable_thinking": config.thinking}
+        )
+        extra = {"chat_template_kwargs": template} if template else {}
+        options: Any = {
+            "model": self.model,
+            "seed": seed,
+            "temperature": protocol.temperature,
+            "top_p": protocol.top_p,
+            "max_tokens": protocol.max_new_tokens,
+            **({"n": n} if n > 1 else {}),
+            **({"stop": protocol.stop} if protocol.stop else {}),
+        }
+        create: Any = self.client.chat.completions.create
+        if config.chat_template:
+            options["messages"] = messages
+        else:
+            create = self.client.completions.create
+            options["prompt"] = "\n\n".join(message["content"] for message in messages)
+        result = self._in_its_dialect(
+            lambda own: create(**options, extra_body=extra | own), protocol
+        )
+        if not getattr(result, "choices", None):
+            raise self._failure(f"its reply holds no completion: {result}")
+        return [
+            (
+                (c.message.content if config.chat_template else c.text) or "",
+                c.finish_reason != "length",
+            )
+            for c in result.choices
+        ]
+
+    def _in_its_dialect(self, send: Callable[[dict[str, Any]], Any], protocol: Protocol) -> Any:
+        """Until one has been accepted, each is tried in turn."""
+        dialects = _dialects(protocol.top_k or 0)
+        if self.dialect is not None:
+            if self.dialect == len(dialects):
+                raise self._failure("it takes no --top-k.")
+            return send(dialects[self.dialect])
+        refusals = []
+        for number, settings in enumerate(dialects):
+            try:
+                result = send(settings)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as refusal:
+                refusals.append(refusal)
+                continue
+            self.dialect = number
+            if not settings:
+                self.caveats[:] = [OWN_DEFAULTS]
+            return result
+        raise refusals[-1]
+
+    def _failure(self, message: str) -> InputError:
+        message = " ".join((message.replace(self.key, "[key]") if self.key else message).split())
+        return InputError(f"{self.config.endpoint} failed: {message:.300}")

@@ -1,0 +1,133 @@
+"""Sampling with vLLM inside the training processes. docs/scaling.md lists what it relies on."""
+
+import logging
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from outrider import distributed
+from outrider.config import VllmConfig
+from outrider.errors import InputError
+from outrider.inference.base import Job, SamplingSettings
+from outrider.models.policy import Policy
+from outrider.types import Completion, Metrics
+
+RELOADER = "vllm.model_executor.model_loader.reload.layerwise"
+"""At every reload it warns that rotary embeddings got no weights. They have none."""
+
+
+class VllmSampler:
+    def __init__(
+        self, policy: Policy, settings: SamplingSettings, config: VllmConfig, longest: int
+    ) -> None:
+        # In this process, so that weights pass as tensors and tensor-parallel ranks stay in step.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        import vllm
+
+        self.vllm, self.policy, self.settings = vllm, policy, settings
+        self.sleeps, self.awake, self.numbers = policy.hardware.cuda, False, count()
+        # On the CPU it keeps a packed copy of a tied output layer, which no reload reaches.
+        model = policy.source.config
+        has_head = model.model_type not in ("gemma", "gemma2")
+        self.unties = model.tie_word_embeddings and has_head and not policy.hardware.cuda
+        logging.getLogger(RELOADER).addFilter(lambda note: "Rotary" not in note.getMessage())
+        ours = {
+            "dtype": policy.hardware.dtype,
+            "tensor_parallel_size": config.tensor_parallel,
+            "distributed_executor_backend": "external_launcher"
+            if distributed.world_size() > 1
+            else "uni",
+            "enable_sleep_mode": self.sleeps,
+            "load_format": "dummy",  # the weights always come from the policy
+            "skip_tokenizer_init": True,
+            # By default it takes top-k and penalties from the checkpoint, and reports log-probs
+            # from before the temperature.
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            **({"hf_overrides": {"tie_word_embeddings": False}} if self.unties else {}),
+        }
+        if clash := ours.keys() & config.options.keys():
+            raise InputError(f"--vllm.options cannot set {min(clash)}: training depends on it.")
+        usual: dict[str, Any] = {
+            "max_model_len": min(longest, policy.source.context_length or longest),
+            "max_num_seqs": settings.concurrent_rollouts,
+            "enable_prefix_caching": True,
+            "revision": policy.source.revision,
+            **({"gpu_memory_utilization": config.memory_share} if self.sleeps else {}),
+        }
+        torch.cuda.empty_cache()
+        self.llm = vllm.LLM(policy.source.name, **usual | config.options | ours)
+        if self.sleeps:
+            self.llm.sleep(level=2)
+
+    def wake(self) -> None:
+        if self.awake:
+            return
+        if self.sleeps:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights()})
+        if self.sleeps:
+            torch.cuda.empty_cache()
+            self.llm.wake_up()
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM has kept prompts that the old weights read.")
+        self.awake = True
+
+    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+        self.wake()
+        engine = self.llm.llm_engine
+        running: dict[str, tuple[Job, int]] = {}
+        done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
+        while queue or running:
+            while queue:
+                job = queue.popleft()
+                (prompt,) = engine.renderer.render_cmpl([{"prompt_token_ids": job.prompt.tolist()}])
+                for place, seed in enumerate(job.seeds.tolist()):
+                    running[name := str(next(self.numbers))] = job, place
+                    engine.add_request(name, prompt, self._parameters(seed))
+            for result in engine.step():
+                job, place = running.pop(result.request_id)
+                done[job][place] = self._completion(result.outputs[0])
+                if len(done[job]) == len(job.seeds):
+                    yield job, [each for _, each in sorted(done.pop(job).items())]
+
+    def sleep(self) -> Metrics:
+        if self.awake and self.sleeps:
+            self.llm.sleep(level=2)  # the weights are about to change, so they are not kept
+        self.awake = False
+        return {}
+
+    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, weight in self.policy.weights(self.policy.hardware.dtype):
+            yield name, weight
+            if self.unties and name.endswith("embed_tokens.weight"):
+                yield "lm_head.weight", weight
+
+    def _parameters(self, seed: int) -> Any:
+        settings = self.settings
+        return self.vllm.SamplingParams(
+            seed=seed >> 1,
+            max_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            stop_token_ids=sorted(settings.end_tokens),
+            logprobs=0,
+            detokenize=False,
+            output_kind=self.vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _completion(self, output: Any) -> Completion:
+        tokens = np.array(output.token_ids, np.int32)
+        pairs = zip(output.logprobs, output.token_ids, strict=True)
+        logprobs = np.array([step[token].logprob for step, token in pairs], np.float32)
+        # It reports no entropy, of which −log p is an unbiased estimate.
+        return self.settings.ended(tokens, logprobs, -logprobs)

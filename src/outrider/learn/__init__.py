@@ -1,1 +1,0 @@
-"""Weighted token sequences in, new weights out."""

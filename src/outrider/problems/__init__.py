@@ -1,1 +1,0 @@
-"""From files and built-in tasks to tokenised problems."""

@@ -1,0 +1,1 @@
+"""The built-in verifiers and the user's reward functions."""

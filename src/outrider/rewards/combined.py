@@ -1,0 +1,158 @@
+"""`--reward`: one or more verifiers, weighted and added up."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from itertools import chain
+from typing import Any
+
+from outrider import distributed, fingerprints
+from outrider.config import BUILT_IN_REWARDS, GradingConfig
+from outrider.console import Display
+from outrider.lab.countdown import CountdownVerifier
+from outrider.rewards.choice import ChoiceVerifier
+from outrider.rewards.code import CodeVerifier
+from outrider.rewards.function import RewardFunction, TrainerState
+from outrider.rewards.gym import GymVerifier
+from outrider.rewards.math_answers import MathVerifier
+from outrider.rewards.text import TextVerifier
+from outrider.rewards.verdicts import VerdictRule, reward_names, verdict_names
+from outrider.rewards.verifier import Attempt, BuiltIn, Grade, Pending, Verifier
+from outrider.types import Verdict
+
+REVISION = 1
+"""Of the built-in verifiers. Raise it when a verdict may change, so that none is reused."""
+VERIFIERS: dict[str, Callable[[GradingConfig], BuiltIn]] = {
+    "math": lambda config: MathVerifier(workers=config.grading_workers),
+    "choice": lambda config: ChoiceVerifier(),
+    "text": lambda config: TextVerifier(),
+    "code": lambda config: CodeVerifier(config.code, config.grading_workers),
+    "gym": lambda config: GymVerifier(config.code, config.grading_workers),
+    "countdown": lambda config: CountdownVerifier(),
+}
+
+
+class ByDomain(BuiltIn):
+    def __init__(self, config: GradingConfig, domains: Collection[str]) -> None:
+        super().__init__()
+        self.verifiers = {domain: VERIFIERS[domain](config) for domain in domains}
+
+    def start(self, attempt: Attempt) -> Pending:
+        return self.verifiers[attempt.problem.domain].start(attempt)
+
+    def close(self) -> None:
+        for verifier in self.verifiers.values():
+            verifier.close()
+
+
+class Rewards(Verifier):
+    """All of a run's rewards: their weighted sum, and the verdict that `rule` takes from them."""
+
+    def __init__(
+        self,
+        config: GradingConfig,
+        domains: Collection[str],
+        columns: Collection[str],
+        display: Display | None = None,
+    ) -> None:
+        self.state, self.display = TrainerState(), display or Display(quiet=True)
+        self.weights = config.reward_weights or [1.0] * len(config.reward)
+        self.names = reward_names(config.reward)
+        named, threshold = verdict_names(config), config.verdict_threshold
+        self.rule = VerdictRule(self.names, self.weights, config.built_in, named, threshold)
+        self.rule.show_on(self.display)
+        functions = [
+            None
+            if reward in BUILT_IN_REWARDS
+            else RewardFunction(reward, columns, self.state, self.display.alert)
+            for reward in config.reward
+        ]
+        self.functions = {name: f for name, f in zip(self.names, functions, strict=True) if f}
+        self.built_in = ByDomain(config, domains) if config.built_in else None
+        self.graders: list[Any] = [function or self.built_in for function in functions]
+        self.grades_groups_alone = not any(functions)
+        self.conditions: dict[str, Any] = {
+            "reward": self.names,
+            "reward_weights": self.weights,
+            "verdict_from": self.rule.named,
+            "verdict_threshold": threshold,
+            "reward_code": distributed.once(self._code)(),
+        }
+        """Everything that decides a grade, beside the problem and the response."""
+        if self.built_in:
+            self.conditions["verifier_revision"] = REVISION
+        if self.built_in and {"code", "gym"} & set(domains):
+            limits = {"seconds", "memory_mb", "output_mb", "partial_credit", "python"}
+            self.conditions["code"] = config.code.model_dump(include=limits)
+        self.fingerprint = fingerprints.of_data(self.conditions)
+        # One loop for the whole run, since clients that a function keeps are bound to their loop.
+        self.loop: asyncio.AbstractEventLoop | None = None
+        if any(function and function.is_async for function in functions):
+            self.loop = asyncio.new_event_loop()
+            threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    @classmethod
+    def for_items(
+        cls, config: GradingConfig, items: Sequence[Any], display: Display | None = None
+    ) -> "Rewards":
+        columns = set(chain.from_iterable(item.columns for item in items))
+        if any(item.answer is not None for item in items):
+            columns.add("answer")
+        return cls(config, {item.domain for item in items}, columns, display)
+
+    def begin(self, attempts: Sequence[Attempt]) -> None:
+        if self.built_in:
+            self.built_in.begin(attempts)
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        running: dict[int, Future[Any]] = {
+            place: asyncio.run_coroutine_threadsafe(grader.grade_async(attempts), self.loop)
+            for place, grader in enumerate(self.graders)
+            if self.loop and getattr(grader, "is_async", False)
+        }
+        try:
+            columns = [
+                running[place].result() if place in running else grader.grade(attempts)
+                for place, grader in enumerate(self.graders)
+            ]
+        finally:
+            for future in running.values():
+                future.cancel()
+        if self.graders == [self.built_in] and self.weights == [1]:
+            return columns[0]
+        return [self._total(grades) for grades in zip(*columns, strict=True)]
+
+    def refuse_text_alone(self) -> None:
+        for function in self.functions.values():
+            function.refuse_text_alone()
+
+    def settle(self) -> bool:
+        return self.rule.settle()
+
+    def close(self) -> None:
+        for function in self.functions.values():
+            function.fingerprint.close()
+        if self.built_in:
+            self.built_in.close()
+        if self.loop:
+            self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def _code(self) -> dict[str, str]:
+        return {name: function.fingerprint.value for name, function in self.functions.items()}
+
+    def _total(self, grades: Sequence[Grade | None]) -> Grade:
+        applicable = [
+            each for each in zip(grades, self.names, self.weights, strict=True) if each[0]
+        ]
+        if not applicable:
+            return Grade(math.nan, Verdict("unscored"))
+        total, extras = 0.0, {}
+        for grade, name, weight in applicable:
+            assert grade
+            total += weight * grade.reward if weight else 0.0
+            if len(grades) > 1:
+                extras[str(name)] = grade.reward
+            extras |= {f"{name}/{key}": value for key, value in grade.extras.items()}
+        return Grade(total, self.rule.verdict(grades), extras)

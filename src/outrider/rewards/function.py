@@ -1,0 +1,244 @@
+"""A user's reward function, called as TRL or verl would call it."""
+
+import asyncio
+import copy
+import inspect
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any, cast
+
+import numpy as np
+
+from outrider.errors import InputError
+from outrider.fingerprints import CodeFingerprint
+from outrider.rewards.verifier import Attempt, Grade
+from outrider.types import Verdict
+from outrider.user_code.references import describe_object, load_object, short_name
+
+TRL_LISTS = ("prompts", "completions", "completion_ids")
+TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
+VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+RETRY_SECONDS = (0.1, 1.0, 4.0)
+MOST_CALLS_AT_ONCE = 64
+PATIENCE_SECONDS = 10.0
+"""A call is reported if it takes this long, and three times as long as any before it."""
+
+
+@dataclass
+class TrainerState:
+    """The fields of transformers' class of this name that a reward can depend on."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+class RewardFunction:
+    def __init__(
+        self,
+        reward: Any,
+        columns: Collection[str],
+        state: TrainerState,
+        alert: Callable[[str], None],
+    ) -> None:
+        self.name = reward if isinstance(reward, str) else short_name(describe_object(reward))
+        self.function = load_object(reward) if isinstance(reward, str) else reward
+        if not callable(self.function):
+            raise InputError(f"The reward {self.name} is not a function.")
+        self.state, self.alert, self.longest_seconds = state, alert, 0.0
+        self.fingerprint = CodeFingerprint(self.function)
+        calls = self.function, type(self.function).__call__
+        self.is_async = any(map(inspect.iscoroutinefunction, calls))
+        parameters = inspect.signature(self.function).parameters
+        self.for_verl = "solution_str" in parameters
+        self.needs_token_ids = "completion_ids" in parameters
+        others = sorted({*columns} - {*TRL_LISTS, *TRL_HELPERS, "prompt"})
+        self.keywords = self._accepted(
+            VERL if self.for_verl else [*TRL_LISTS, *TRL_HELPERS, *others]
+        )
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade | None]:
+        calls, logged = self._calls(attempts)
+        with self._watched():
+            results = [_retried(call) for call in calls]
+        return self._grades(results, logged, len(attempts))
+
+    async def grade_async(self, attempts: Sequence[Attempt]) -> list[Grade | None]:
+        calls, logged = self._calls(attempts)
+        turns = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
+        with self._watched():
+            results = await asyncio.gather(*(_retried_async(call, turns) for call in calls))
+        return self._grades(results, logged, len(attempts))
+
+    def refuse_text_alone(self) -> None:
+        if self.needs_token_ids:
+            raise InputError(
+                f"The reward {self.name} takes `completion_ids`, and these responses are text "
+                f"alone. Evaluate the model itself with --model, in a new --out."
+            )
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Says so if the function seems to hang. It is not stopped, as a judge may be slow."""
+        began, done, caller = time.monotonic(), threading.Event(), threading.get_ident()
+
+        def watch(wait: float) -> None:
+            while not done.wait(wait):
+                frame, seconds = sys._current_frames().get(caller), time.monotonic() - began
+                where = ""
+                if frame and not self.is_async:
+                    where = f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}"
+                self.alert(
+                    f"The reward {self.name} has not returned after {seconds:.0f} seconds{where}. "
+                    f"Ctrl-C stops here and keeps what is finished."
+                )
+                wait *= 3
+
+        first_wait = max(PATIENCE_SECONDS, 3 * self.longest_seconds)
+        threading.Thread(target=watch, args=[first_wait], daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+        self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
+
+    def _calls(self, attempts: Sequence[Attempt]) -> tuple[list[Any], dict[str, list[Any]]]:
+        """verl's functions take one response, and TRL's take them all."""
+        logged: dict[str, list[Any]] = defaultdict(list)
+        if self.for_verl:
+            return [partial(self._call_as_verl, attempt) for attempt in attempts], logged
+        keywords = self.keywords
+        if not all(len(attempt.completion.tokens) for attempt in attempts):
+            self.refuse_text_alone()
+            keywords = [name for name in keywords if name != "completion_ids"]
+        helpers = {
+            "trainer_state": replace(self.state),
+            "log_extra": lambda column, values: logged[column].extend(values),
+            "log_metric": lambda name, value: logged.update({name: [value] * len(attempts)}),
+        }
+
+        def call() -> Any:
+            logged.clear()
+            lists = {
+                n: [_copied(_for_trl(n, a)) for a in attempts] for n in keywords if n not in helpers
+            }
+            return self.function(**lists, **{n: helpers[n] for n in keywords if n in helpers})
+
+        return [call], logged
+
+    def _call_as_verl(self, attempt: Attempt) -> Any:
+        return self.function(**{name: _copied(_for_verl(name, attempt)) for name in self.keywords})
+
+    def _grades(
+        self, returned: list[Any], logged: dict[str, list[Any]], count: int
+    ) -> list[Grade | None]:
+        results: Any = returned if self.for_verl else returned[0]
+        listed = isinstance(results, Sized) and not isinstance(results, Mapping | str | bytes | set)
+        if not listed or getattr(results, "ndim", 1) == 0 or len(results) != count:
+            got = len(results) if isinstance(results, list) else f"a {type(results).__name__}"
+            raise InputError(
+                f"The reward {self.name} must return a list with one result per completion. "
+                f"For {count} completions it returned {got}."
+            )
+        return [
+            self._read(
+                result, {key: values[i] for key, values in logged.items() if i < len(values)}
+            )
+            for i, result in enumerate(cast(list[Any], results))
+        ]
+
+    def _accepted(self, available: Sequence[str]) -> list[str]:
+        parameters = inspect.signature(self.function).parameters
+        for name, parameter in parameters.items():
+            collects = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if not collects and parameter.default is parameter.empty and name not in available:
+                raise InputError(
+                    f"The reward {self.name} takes `{name}`, which is not a column of the data. "
+                    f"It can take {', '.join(available)}."
+                )
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        return [name for name in available if takes_all or name in parameters]
+
+    def _read(self, result: Any, logged: dict[str, Any]) -> Grade | None:
+        fields = dict(result) if isinstance(result, Mapping) else {"score": result}
+        try:
+            if (score := fields.pop("score")) is None:
+                return None
+            if isinstance(score, str | bytes):
+                raise TypeError(score)
+            score = float(score)
+        except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InputError(
+                f"The reward {self.name} returned {result!r:.80}. A result is a number, None, "
+                f"or a dict with a `score`."
+            ) from error
+        correct, error_class = fields.pop("correct", None), fields.pop("error_class", None)
+        if correct is not None and (np.ndim(correct) or correct not in (True, False)):
+            raise InputError(
+                f"The reward {self.name} returned `correct`: {correct!r:.60}. It is True or False."
+            )
+        # verl reports accuracy as `acc`, beside a score that may be shaped.
+        accuracy = fields.get("acc")
+        if correct is None and isinstance(accuracy, Real | np.bool_) and 0 <= float(accuracy) <= 1:
+            correct = accuracy == 1
+        if correct:
+            return Grade(score, Verdict("correct"), logged | fields)
+        error_class = None if error_class is None else str(error_class)
+        verdict = Verdict("unknown" if correct is None else "wrong", error_class)
+        return Grade(score, verdict, logged | fields)
+
+
+def _copied(value: Any) -> Any:
+    """So that a function which changes its arguments changes no problem."""
+    if isinstance(value, dict):
+        return {key: _copied(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(each if type(each) in (str, int) else _copied(each) for each in value)
+    return copy.deepcopy(value) if isinstance(value, set | bytearray | np.ndarray) else value
+
+
+def _retried(call: Any) -> Any:
+    for seconds in RETRY_SECONDS:
+        try:
+            return call()
+        except Exception:
+            time.sleep(seconds)
+    return call()
+
+
+async def _retried_async(call: Any, turns: asyncio.Semaphore) -> Any:
+    async with turns:
+        for seconds in RETRY_SECONDS:
+            try:
+                return await call()
+            except Exception:
+                await asyncio.sleep(seconds)
+        return await call()
+
+
+def _for_trl(name: str, attempt: Attempt) -> Any:
+    problem = attempt.problem
+    if name == "prompts":
+        return problem.prompt
+    if name == "completions":
+        chat = not isinstance(problem.prompt, str)
+        return [{"role": "assistant", "content": attempt.text}] if chat else attempt.text
+    if name == "completion_ids":
+        return attempt.completion.tokens.tolist()
+    return problem.columns.get(name, problem.answer if name == "answer" else None)
+
+
+def _for_verl(name: str, attempt: Attempt) -> Any:
+    columns = attempt.problem.columns
+    if name == "solution_str":
+        return attempt.text
+    if name == "ground_truth":
+        return (columns.get("reward_model") or {}).get(name, attempt.problem.answer)
+    return dict(columns.get(name) or {}) if name == "extra_info" else columns.get(name)

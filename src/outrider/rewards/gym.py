@@ -1,0 +1,74 @@
+"""reasoning-gym's own scorers. Some run the answer as Python, so all of them run in the sandbox."""
+
+import re
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from outrider.config import CodeConfig
+from outrider.rewards.final_answer import after_thinking, stated_answer
+from outrider.rewards.verifier import (
+    CORRECT,
+    NO_ANSWER,
+    TIMED_OUT,
+    Attempt,
+    BuiltIn,
+    Grade,
+    Pending,
+    wrong,
+)
+from outrider.sandbox.sandbox import Sandbox
+
+PRELUDE = """
+import json, reasoning_gym
+from guest.values import decode, encode
+try:
+    task, problem = reasoning_gym.create_dataset({name!r}, **{options!r}), None
+except Exception as error:
+    task, problem = None, str(error)
+def score(answer, entry):
+    return float(task.score_answer(answer, decode(json.loads(entry), None)))
+"""
+PYTHON = re.compile(r"__|\b(?:import|lambda|exec|eval|open|getattr|globals|locals|vars|chr)\b")
+"""An answer that a scorer runs could set its own score, so one that looks like Python is wrong."""
+LONGEST_CLASS = 200
+
+
+class GymEntry(NamedTuple):
+    prelude: str
+    entry: str
+
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "GymEntry":
+        return cls(row["gym_prelude"], row["gym_entry"])
+
+
+def score(sandbox: Sandbox, checks: GymEntry, answer: str) -> Future[Any]:
+    job = {"source": "", "expression": f"score({answer!r}, {checks.entry!r})"}
+    return sandbox.run("value", job, checks.prelude)
+
+
+def grade_of(reply: list[Any] | None, answer: str) -> Grade:
+    error, value = reply or ("timed out", 0)
+    if error == "timed out":
+        return TIMED_OUT
+    return CORRECT if not error and value >= 1 else wrong(answer[:LONGEST_CLASS])
+
+
+class GymVerifier(BuiltIn):
+    def __init__(self, config: CodeConfig, workers: int | None = None) -> None:
+        super().__init__()
+        self.sandbox = Sandbox(config, workers)
+
+    def start(self, attempt: Attempt) -> Pending:
+        problem, completion, response = attempt
+        text = after_thinking(response, problem.opens_thinking)
+        answer = stated_answer(text, completion.finished) or (completion.finished and text.strip())
+        if not answer:
+            return NO_ANSWER
+        if set(PYTHON.findall(answer)) - set(PYTHON.findall(f"{problem.prompt} {problem.answer}")):
+            return wrong("code in the answer")
+        scoring = score(self.sandbox, problem.checks, answer)
+        return lambda: grade_of(scoring.result(), answer)
+
+    def close(self) -> None:
+        self.sandbox.close()

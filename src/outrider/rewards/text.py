@@ -1,0 +1,28 @@
+"""Exact text, but for letter case, spacing, and the quotes or full stop around it."""
+
+import re
+import unicodedata
+
+from outrider.rewards.final_answer import after_thinking, stated_answer
+from outrider.rewards.verifier import CORRECT, NO_ANSWER, Attempt, BuiltIn, Grade, wrong
+
+STYLED = re.compile(r"\\(?:text|textbf|textit|mathrm|mathbf)\s*\{([^{}]*)\}")
+LONGEST_CLASS = 200
+
+
+def plain_text(text: str) -> str:
+    text = unicodedata.normalize("NFKC", STYLED.sub(r"\1", text)).replace("\\ ", " ")
+    spaced = " ".join(text.casefold().replace("’", "'").split())
+    return spaced.rstrip(".").strip("\"'“”*` ").rstrip(".") or spaced
+
+
+class TextVerifier(BuiltIn):
+    def start(self, attempt: Attempt) -> Grade:
+        problem, completion, response = attempt
+        text = after_thinking(response, problem.opens_thinking)
+        answer = stated_answer(text, completion.finished) or (completion.finished and text.strip())
+        if not answer:
+            return NO_ANSWER
+        given = plain_text(answer)
+        right = given in map(plain_text, problem.accepted)
+        return CORRECT if right else wrong(given[:LONGEST_CLASS])

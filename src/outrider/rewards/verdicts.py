@@ -1,0 +1,191 @@
+"""Which reward says whether a response is correct. It is never guessed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from outrider import distributed
+from outrider.config import GradingConfig
+from outrider.errors import InputError, NoVerdicts, did_you_mean
+from outrider.rewards.verifier import Grade
+from outrider.types import Verdict, is_binary
+from outrider.user_code.references import describe_object, short_name
+
+if TYPE_CHECKING:
+    from outrider.console import Display
+
+State = dict[str, Any]
+
+
+def reward_names(rewards: Sequence[Any]) -> list[str]:
+    """Their names in metrics and in --verdict-from. A second `score` is `score_2`."""
+    seen, names = Counter[str](), []
+    for reward in rewards:
+        name = short_name(reward if isinstance(reward, str) else describe_object(reward))
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return names
+
+
+def verdict_names(config: GradingConfig) -> list[str]:
+    """--verdict-from as names. It may also hold the rewards as --reward has them."""
+    names, chosen = reward_names(config.reward), []
+    for each in config.verdict_from:
+        name = names[config.reward.index(each)] if each in config.reward else each
+        if name not in names:
+            raise InputError(
+                f"--verdict-from {name!s:.60} is not among the rewards, which are "
+                f"{', '.join(names)}.{did_you_mean(str(name), names)} A reward with a weight of 0 "
+                f"can give verdicts without being trained on."
+            )
+        chosen.append(name)
+    return chosen
+
+
+class VerdictRule:
+    """Turns what the rewards returned for a response into its verdict.
+
+    Unless the user names a reward, the rule depends on what the functions turn out to return.
+    Verdicts are therefore provisional until `settle` has pooled what every rank has seen, and a
+    function that leaves 0 and 1 behind ends them for good.
+    """
+
+    def __init__(
+        self, names: list[str], weights: Sequence[float], built_in: str | None,
+        named: list[str], threshold: float | None,
+    ) -> None:  # fmt: skip
+        self.names, self.built_in, self.threshold = names, built_in, threshold
+        self.named = named
+        if threshold is not None and not named:
+            if len(names) > 1:
+                raise InputError(f"--verdict-threshold needs --verdict-from: {_either(names)}.")
+            self.named = names
+        if threshold is not None and self.named == [built_in]:
+            raise InputError(f"--verdict-threshold does not apply to the verifier {built_in}.")
+        self.lone = len(names) == 1 and weights[0] > 0
+        """The only reward, which is not a penalty, may speak by its values alone."""
+        self.stated: set[str] = {built_in} if built_in else set()
+        """The rewards that have given verdicts of their own."""
+        self.values: dict[str, set[float]] = {}
+        """Up to three values of each reward that was read without a threshold."""
+        self.graded = self.absent = False
+        self.reopened = False
+        """These rewards gave no verdicts when they last ran, so stored grades hold none."""
+        self.needed_by: str | None = None
+        """What cannot go on without verdicts."""
+        self.on_change: list[Callable[[bool], None]] = []
+        """Called on the first rank, with whether verdicts that were given have proved unfounded."""
+        self._announced: State | None = None
+
+    @property
+    def by_built_in(self) -> bool:
+        return bool(self.built_in) and self.named[:1] in ([], [self.built_in])
+
+    def verdict(self, grades: Sequence[Grade | None]) -> Verdict:
+        """From one response's grades, with None for the rewards that do not apply."""
+        given = {n: g for n, g in zip(self.names, grades, strict=True) if g}
+        given = {n: g for n, g in given.items() if math.isfinite(g.reward)}
+        self.graded |= bool(given)
+        if self.named:
+            sources = [name for name in self.named if name in given][:1]
+        else:
+            sources = [name for name, grade in given.items() if grade.verdict.outcome != "unknown"]
+            if not sources and self.lone:
+                sources = list(given)
+        if len(sources) > 1:
+            raise InputError(
+                f"{' and '.join(sources)} each say which responses are correct. Choose one with "
+                f"--verdict-from {_either(sources)}."
+            )
+        return self._read(sources[0], given[sources[0]]) if sources else Verdict("unscored")
+
+    def settle(self) -> bool:
+        """Whether there are verdicts. Every rank must call it, after each round of grading."""
+        for state in distributed.gather(self.state_dict()):
+            self.load_state_dict(state)
+        unclear = [name for name, values in self.values.items() if not is_binary(values)]
+        silent = self.graded and not (self.named or self.stated or self.values)
+        self.absent |= bool(unclear or silent)
+        distributed.once(self._announce)()
+        if self.absent and (self.needed_by or self.named):
+            who = self.needed_by or "--verdict-from"
+            message = f"{who} needs to know which responses are correct. {self._advice()}"
+            raise distributed.met_by_all(NoVerdicts(message))
+        return not self.absent
+
+    def show_on(self, display: "Display") -> None:
+        """Have the rule printed as soon as it is known."""
+
+        def show(withdrawn: bool) -> None:
+            text = self.describe()
+            if text and not self.absent:
+                display.say(text, once=True)
+            elif text and not (self.needed_by or self.named):  # else an error follows
+                display.warn(f"{text} Those so far are withdrawn." if withdrawn else text)
+
+        self.on_change.append(show)
+
+    def describe(self) -> str | None:
+        """None until it is known."""
+        if self.absent:
+            return f"No accuracy or pass@k is reported. {self._advice()}"
+        meanings = []
+        for name in self.named or sorted(self.stated | self.values.keys()):
+            if name == self.built_in:
+                meanings.append(f"the built-in verifier ({name}) accepts it")
+            elif name in self.stated:
+                meanings.append(f"{name} says so in its `correct` or `acc` key")
+            elif self.threshold is None:
+                meanings.append(f"{name} gives it 1")
+            else:
+                meanings.append(f"{name} gives it {self.threshold:g} or more")
+        if not meanings or not (self.graded or self.by_built_in):
+            return None
+        return f"A response is correct if {'; where that does not apply, if '.join(meanings)}."
+
+    def state_dict(self) -> State:
+        values = {name: sorted(seen) for name, seen in self.values.items()}
+        flags = {"graded": self.graded, "absent": self.absent}
+        return {"stated": sorted(self.stated), "values": values, **flags}
+
+    def load_state_dict(self, state: State) -> None:
+        """Adds to what has been seen here."""
+        self.stated |= set(state["stated"])
+        for name, seen in state["values"].items():
+            self.values.setdefault(name, set()).update(seen)
+        self.graded, self.absent = self.graded or state["graded"], self.absent or state["absent"]
+
+    def _read(self, name: str, grade: Grade) -> Verdict:
+        if grade.verdict.outcome != "unknown":
+            self.stated.add(name)
+            return grade.verdict
+        if self.threshold is None:
+            seen = self.values.setdefault(name, set())
+            if is_binary(seen):
+                seen.add(grade.reward)
+        correct = grade.reward >= (1 if self.threshold is None else self.threshold)
+        return Verdict("correct") if correct else Verdict("wrong", grade.verdict.error_class)
+
+    def _announce(self) -> None:
+        before, self._announced = self._announced, self.state_dict()
+        if before != self._announced:
+            withdrawn = bool(self.absent and before and before["graded"] and not before["absent"])
+            for listener in self.on_change:
+                listener(withdrawn)
+
+    def _advice(self) -> str:
+        for name, seen in self.values.items():
+            if not is_binary(seen):
+                return (
+                    f"The values of {name} ({', '.join(f'{value:g}' for value in sorted(seen))}) "
+                    f"are not just 0 and 1: name the lowest correct one with --verdict-threshold."
+                )
+        return (
+            f"Name the reward that says what is correct with --verdict-from {_either(self.names)}, "
+            f"and add --verdict-threshold unless it gives only 0 and 1."
+        )
+
+
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(names)

@@ -1,0 +1,73 @@
+"""A step's rollouts in numbers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from numbers import Real
+
+import numpy as np
+
+from outrider.algorithms.edas import surprisals
+from outrider.rollouts.buckets import totals_by_accuracy
+from outrider.rollouts.step import Rollouts
+from outrider.types import Group, Metrics, Rollout
+
+BY_VERDICT = (
+    *("accuracy", "all_wrong", "all_correct", "unjudged", "error_entropy", "stuck_on_one_error"),
+    *("groups_by_accuracy", "rollouts_by_accuracy", "advantage_by_accuracy"),
+)
+"""The metrics that are null in a run without verdicts."""
+
+
+def every_rollout(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts + group.unscored]
+
+
+def failure_shares(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    return {
+        "no_answer": float(np.mean([r.verdict.outcome == "no_answer" for r in rollouts])),
+        "cut_off": float(np.mean([not r.finished for r in rollouts])),
+        "timed_out": float(np.mean([r.verdict.outcome == "timed_out" for r in rollouts])),
+    }
+
+
+def rollout_metrics(stage: Rollouts) -> Metrics:
+    """Counts cover every round. Means cover first rounds, since later ones favour hard problems."""
+    sampled, first = every_rollout(stage.groups), every_rollout(stage.first_rounds)
+    scored = [group for group in stage.first_rounds if group.rollouts]
+    judged = [group for group in scored if group.has_verdicts]
+    errors = [surprisals(classes) for g in judged if len(classes := g.error_classes) > 1]
+    solving = [group for group in stage.groups if group.kind != "synthesis"]
+    pooled = [group for group in solving if group.rollouts]
+    return {
+        "rollouts": len(sampled),
+        "rollouts_per_prompt": len(sampled) / len(stage.first_rounds),
+        "generated_tokens": sum(len(rollout.tokens) for rollout in sampled),
+        "unscored_rollouts": sum(len(group.unscored) for group in solving),
+        "unjudged": _mean(r.verdict.outcome == "unscored" for g in judged for r in g.rollouts),
+        "reward": _mean(group.rewards.mean() for group in scored),
+        "accuracy": _mean(group.correct.mean() for group in judged),
+        "all_wrong": _mean(group.successes == 0 for group in judged),
+        "all_correct": _mean(group.successes == len(group) for group in judged),
+        "groups_by_accuracy": totals_by_accuracy(pooled, [1] * len(pooled)),
+        "rollouts_by_accuracy": totals_by_accuracy(pooled, [len(group) for group in pooled]),
+        "error_entropy": _mean(surprisal.mean() for surprisal in errors),
+        "stuck_on_one_error": _mean(not surprisal.any() for surprisal in errors),
+        "entropy": float(np.concatenate([rollout.entropies for rollout in first]).mean()),
+        "response_tokens": _mean(len(rollout.tokens) for rollout in first),
+        **failure_shares(first),
+        "grade_seconds": stage.grading_seconds,
+        **_extras(first),
+    }
+
+
+def _extras(rollouts: Sequence[Rollout]) -> Metrics:
+    numbers = defaultdict(list)
+    for name, value in (pair for rollout in rollouts for pair in rollout.extras.items()):
+        if isinstance(value, Real | np.bool_) and np.isfinite(float(value)):
+            numbers[f"rewards/{name}"].append(float(value))
+    return {name: _mean(values) for name, values in numbers.items()}
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return float(np.mean(listed)) if listed else None

@@ -1,0 +1,66 @@
+"""Folders of checkpoints, as Outrider, TRL and verl write them."""
+
+import re
+import shlex
+from pathlib import Path
+
+from outrider.errors import InputError
+from outrider.runs.inputs import INPUTS_FILE
+from outrider.runs.migrations import read_settings
+from outrider.storage import CONFIG_FILE
+
+ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
+NUMBERED = re.compile(r"(?:^|/)(?:checkpoint-|global_step_|step[-_])(\d+)(?=/|$)")
+
+
+def find_series(names: list[str]) -> dict[int, str]:
+    """Models by step. Where their paths do not tell the steps, they count from 0 as given."""
+    models = [model for name in names for model in _expand(name)]
+    found = [NUMBERED.findall(model) for model in models]
+    steps = [int(numbers[-1]) if numbers else 0 for numbers in found]
+    if len(set(steps)) < len(steps):
+        return dict(enumerate(models))
+    return dict(sorted(zip(steps, models, strict=True)))
+
+
+def run_of(model: Path) -> Path | None:
+    """The run whose folder this is, or that holds it as its adapter or as a checkpoint."""
+    folders = model.absolute(), *model.absolute().parents[:2]
+    return next((folder for folder in folders if (folder / INPUTS_FILE).is_file()), None)
+
+
+def refuse_shards(folder: Path) -> None:
+    if (folder / SHARDS).is_dir():
+        raise InputError(
+            f"{folder} is a sharded checkpoint. Make a model of it with: outrider export "
+            f"{shlex.quote(str(folder))} --out DIR"
+        )
+    for actor in folder, folder / "actor":
+        fsdp = any(actor.glob("model_world_size_*_rank_*.pt"))
+        if fsdp or (actor / "dist_ckpt").is_dir():
+            target = shlex.quote(str(actor / "merged"))
+            raise InputError(
+                f"{folder} holds verl's unmerged shards. Merge them with: python -m "
+                f"verl.model_merger merge --backend {'fsdp' if fsdp else 'megatron'} "
+                f"--local_dir {shlex.quote(str(actor))} --target_dir {target}"
+            )
+
+
+def _expand(name: str) -> list[str]:
+    folder = Path(name)
+    if not folder.is_dir() or _has_weights(folder):
+        return [name]
+    for inner in "actor/merged", "actor/huggingface", "merged", "huggingface":
+        if _has_weights(folder / inner):
+            return [str(folder / inner)]
+    kept = "snapshots" if (folder / "snapshots").is_dir() else "checkpoints"
+    inside = [*folder.glob("*"), *folder.glob(f"{kept}/*")]
+    checkpoints = sorted(path for path in inside if NUMBERED.match(path.name) and path.is_dir())
+    models = [model for path in checkpoints for model in _expand(str(path))]
+    if models and (folder / CONFIG_FILE).is_file():
+        return [read_settings(folder / CONFIG_FILE)["model"], *models]
+    return models or [name]
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("*_model*.bin"))

@@ -1,0 +1,126 @@
+"""A study's page and table."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from outrider.console import Display
+from outrider.report.charts import Chart
+from outrider.report.exhibits import ReportTable
+from outrider.report.page import drawn, write_page
+from outrider.study.plan import ONLY_TASK
+
+Row = dict[str, Any]
+
+
+def write_study(rows: list[Row], out: Path, display: Display) -> None:
+    tasks = []
+    for name in dict.fromkeys(row["task"] for row in rows):
+        title = out.resolve().name if name == ONLY_TASK else name
+        base, *methods = (row for row in rows if row["task"] == name and row["seeds"])
+        k = max(base["pass_at"])
+        methods.sort(key=_rank, reverse=True)
+        facts = (
+            f"The base model has pass@1 {base['pass_at'][1]:.1%} and pass@{k} "
+            f"{base['pass_at'][k]:.1%}. The level is pass@1 {methods[0]['level']:.1%}."
+        )
+        tables = [_at_level(methods, k), _at_the_end(methods, k)]
+        failures = [
+            f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
+        ]
+        caveats = [f"{row['method']}: {text}" for row in methods for text in row["caveats"]]
+        charts = drawn([_judged(base, methods, k), *_along(methods)])
+        tasks.append(
+            {
+                "name": title,
+                "facts": [facts, *failures, *caveats],
+                "tables": tables,
+                "charts": charts,
+            }
+        )
+        display.say(f"\n{title}: {facts}")
+        for table in tables:
+            display.say(table.title)
+            display.table(table.headings, table.rows)
+        for caveat in caveats:
+            display.warn(caveat)
+    write_page(out / "report.html", "study.html", name=out.resolve().name, tasks=tasks)
+    display.say(f"The report is in {out / 'report.html'}")
+
+
+def _rank(row: Row) -> tuple[float, float]:
+    curve = row["at_level"]["pass_at"] if row["at_level"] else {1: row["pass_at"][1]}
+    return row["reached"] / row["seeds"], curve[max(curve)]
+
+
+def _at_level(methods: list[Row], k: int) -> ReportTable:
+    rows = [
+        [
+            row["method"],
+            f"{row['reached']}/{row['seeds']}",
+            *(_cells(row["at_level"], k) if row["at_level"] else [""] * len(_headings(k))),
+        ]
+        for row in methods
+    ]
+    title = "At the first evaluation that reaches the level"
+    return ReportTable(title, ["", "seeds there", *_headings(k)], rows)
+
+
+def _at_the_end(methods: list[Row], k: int) -> ReportTable:
+    rows = [
+        [
+            row["method"],
+            ", ".join(f"{key} {value}" for key, value in row["chosen"].items()),
+            *_cells(row, k),
+        ]
+        for row in methods
+    ]
+    return ReportTable("At the end of the budget", ["", "chosen", *_headings(k)], rows)
+
+
+def _headings(k: int) -> list[str]:
+    return ["pass@1", f"pass@{k}", "against base", "tokens", "seconds"]
+
+
+def _cells(summary: Row, k: int) -> list[str]:
+    change, margin = f"{100 * summary['change']:+.1f}", summary["change_margin"]
+    change += " (one seed)" if margin is None else f" ± {100 * margin:.1f}"
+    cost = [f"{summary['tokens']:,}", f"{summary['seconds']:,.0f}"]
+    return [_share(summary, 1), _share(summary, k), change, *cost]
+
+
+def _share(summary: Row, k: int) -> str:
+    margin = summary["margin"][k]
+    return f"{100 * summary['pass_at'][k]:.1f}" + (
+        "" if margin is None else f" ± {100 * margin:.1f}"
+    )
+
+
+def _band(points: list[Row], k: int) -> dict[str, list[float]]:
+    pairs = [(point["pass_at"][k], point["margin"][k] or 0) for point in points]
+    low, high = zip(*((max(m - e, 0), min(m + e, 1)) for m, e in pairs), strict=True)
+    return {"y": [mean for mean, _ in pairs], "low": list(low), "high": list(high)}
+
+
+def _trade(when: str, note: str, lines: dict[str, list[Row]], k: int) -> Chart:
+    title, note = f"pass@{k} against pass@1, {when}", f"{note} Up and to the right is better."
+    chart = Chart(title, "pass@1", f"share solved in {k}", note, percent_x=True)
+    for name, points in lines.items():
+        chart.add(name, _band(points, 1)["y"], **_band(points, k))
+    return chart
+
+
+def _judged(base: Row, methods: list[Row], k: int) -> Chart:
+    lines = {row["method"]: [base, *filter(None, [row["at_level"]]), row] for row in methods}
+    return _trade("as judged", "At the start, at the level and at the end.", lines, k)
+
+
+def _along(methods: list[Row]) -> Iterator[Chart]:
+    lines = {row["method"]: row["along"] for row in methods}
+    k = max(methods[0]["along"][0]["pass_at"])
+    yield _trade("along training", "Bands are 95% intervals over seeds.", lines, k)
+    for cost in "tokens", "seconds":
+        chart = Chart(f"pass@1 against {cost}", cost, "share solved")
+        for name, points in lines.items():
+            chart.add(name, [point[cost] for point in points], **_band(points, 1))
+        yield chart

@@ -1,0 +1,1 @@
+"""The training loop, the learner and what a run does between its steps."""

@@ -1,0 +1,80 @@
+"""AdamW over whole or sharded weights, and its part of a checkpoint."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from outrider import distributed
+from outrider.config import OptimizerConfig
+from outrider.errors import InputError
+from outrider.models.policy import Policy
+from outrider.runs.series import SHARDS
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class Optimizer:
+    def __init__(self, policy: Policy, config: OptimizerConfig) -> None:
+        self.policy, self.config, self.weights = policy, config, policy.trainable()
+        if not self.weights:
+            raise InputError("The model has no trainable parameter.")
+        self.adam = torch.optim.AdamW(
+            self.weights.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
+        )
+
+    def step(self, lr: float) -> float:
+        """The gradient's norm. If that is not finite, nothing changes."""
+        gradients = [w.grad for w in self.weights.values() if w.grad is not None]
+        ours = self._local(gradients)
+        norm = _norm(ours)
+        if math.isfinite(norm):
+            if norm > self.config.max_grad_norm:
+                torch._foreach_mul_(ours, self.config.max_grad_norm / (norm + 1e-6))
+            self.adam.param_groups[0]["lr"] = lr
+            self.adam.step()
+        self.adam.zero_grad()
+        return norm
+
+    @torch.no_grad()
+    def weight_norm(self) -> float:
+        return _norm(self._local(list(self.weights.values())))
+
+    def _local(self, tensors: list[Any]) -> list[Tensor]:
+        return [each.to_local() for each in tensors] if self.policy.root else tensors
+
+    def save(self, folder: Path) -> None:
+        """With the weights. One process writes those so that `from_pretrained` reads them."""
+        moments = {
+            f"{name}/{key}": value
+            for name, weight in self.weights.items()
+            for key, value in self.adam.state.get(weight, {}).items()
+        }
+        if self.policy.root:
+            from outrider.models.sharding import save_tensors
+
+            save_tensors({**self.weights, **moments}, folder / SHARDS)
+        else:
+            self.policy.save_trained(folder)
+            save_file(moments, folder / OPTIMIZER_FILE)
+
+    def load(self, folder: Path) -> None:
+        from outrider.models.sharding import load_tensors
+
+        moments: dict[str, Tensor] = {}
+        for name, weight in self.weights.items():
+            moments[f"{name}/step"] = torch.zeros((), device=weight.device)
+            moments |= {f"{name}/{k}": torch.zeros_like(weight) for k in ("exp_avg", "exp_avg_sq")}
+        for label in load_tensors(
+            moments, folder / SHARDS if (folder / SHARDS).is_dir() else folder
+        ):
+            name, _, key = label.rpartition("/")
+            self.adam.state[self.weights[name]][key] = moments[label]
+
+
+def _norm(shards: list[Tensor]) -> float:
+    """Over every rank's."""
+    return math.hypot(*distributed.gather(float(torch.nn.utils.get_total_norm(shards))))

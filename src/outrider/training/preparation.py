@@ -1,0 +1,54 @@
+"""Every check of a run that needs no weights."""
+
+from typing import NamedTuple
+
+from outrider.algorithms.method import Method
+from outrider.config import TrainConfig
+from outrider.console import Display
+from outrider.data.dataset import read_training
+from outrider.errors import InputError
+from outrider.evaluation.eval_sets import training_sets
+from outrider.models.policy import check_lora
+from outrider.models.source import ModelSource, inspect_model
+from outrider.rollouts.runtime import Runtime
+from outrider.runs.folder import RunFolder
+from outrider.training.held_out import hold_out
+from outrider.training.trackers import check_trackers
+from outrider.training.validator import Validator
+
+
+class Prepared(NamedTuple):
+    method: Method
+    runtime: Runtime
+    validator: Validator
+    reference: ModelSource | None
+
+
+def prepare(config: TrainConfig, folder: RunFolder, display: Display) -> Prepared:
+    method = Method(config)
+    check_trackers(config)
+    source = inspect_model(config.model, config.revision)
+    check_lora(source, config.lora)
+    reference = inspect_model(config.reference) if config.reference else None
+    if reference and _kind(reference) != _kind(source):
+        raise InputError(
+            f"--reference {config.reference} must have the architecture and the vocabulary of "
+            f"--model, as another checkpoint of it has."
+        )
+    reading = read_training(config.data, config)
+    method.check_domains({item.domain for item in reading.items})
+    eval_sets = training_sets(config)
+    for warning in hold_out(reading, eval_sets, config):
+        display.warn(warning)
+    runtime = Runtime(config, source, display, reading, eval_sets)
+    by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
+    by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}
+    needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]
+    runtime.rewards.rule.needed_by = next(iter(needing), None)
+    return Prepared(method, runtime, Validator(config, runtime, folder), reference)
+
+
+def _kind(source: ModelSource) -> tuple[object, ...]:
+    config = source.config.get_text_config()
+    shape = config.hidden_size, config.num_hidden_layers, config.vocab_size
+    return config.model_type, shape, source.tokenizer.get_vocab()

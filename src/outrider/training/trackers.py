@@ -1,0 +1,114 @@
+"""TensorBoard and Weights & Biases."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from outrider import distributed
+from outrider.config import TrainConfig
+from outrider.console import Display
+from outrider.errors import InputError
+from outrider.evaluation.counts import FAILURES
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.pass_at_k import doublings
+from outrider.runs.settings import plain_values
+from outrider.storage import write_whole
+from outrider.training.callbacks import Callback
+from outrider.types import Group, Metrics
+
+
+class Tracker(Callback):
+    """A logger of numbers. Its faults are warnings, and never end a run."""
+
+    display: Display
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def _send(self, step: int, values: Metrics) -> None:
+        with self.display.tolerating(type(self).__name__):
+            self.log(step, {k: v for k, v in values.items() if isinstance(v, int | float)})
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def on_step(self, metrics: Metrics, groups: list[Group]) -> None:
+        values: Metrics = {}
+        for key, value in metrics.items():
+            if isinstance(value, list):
+                values |= {f"{key}/{place}": each for place, each in enumerate(value)}
+            elif key != "step":
+                values[key if "/" in key else f"train/{key}"] = value
+        self._send(metrics["step"], values)
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        values = {f"pass@{k}": evaluation.pass_at.get(k) for k in doublings(evaluation.samples)}
+        values |= {name: getattr(evaluation, name) for name in ("majority", "reward", *FAILURES)}
+        prefix = f"eval/{evaluation.dataset}"
+        self._send(evaluation.step, {f"{prefix}/{k}": v for k, v in values.items()})
+
+
+class TensorBoard(Tracker):
+    def __init__(self, config: TrainConfig, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(str(config.out / "tensorboard"), purge_step=step + 1)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self.writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WandB(Tracker):
+    """The project, entity and mode come from its own environment variables."""
+
+    def __init__(self, config: TrainConfig, step: int) -> None:
+        import wandb
+
+        if not (identity := config.out / "wandb-id.txt").exists():  # a resume goes on with it
+            write_whole(identity, secrets.token_hex(8))
+        self.run: Any = wandb.init(
+            id=identity.read_text(),
+            name=config.out.name,
+            dir=config.out,
+            config=plain_values(config),
+            resume="allow",
+            # Its metadata has the command line, and so any secret that was given as a flag.
+            settings=wandb.Settings(x_disable_meta=True),
+        )
+        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self.run.log({"step": step, **values})
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+TRACKERS = {"tensorboard": TensorBoard, "wandb": WandB}
+
+
+def check_trackers(config: TrainConfig) -> None:
+    for name in config.trackers:
+        if not find_spec(name):
+            raise InputError(f"--trackers {name} needs its package: pip install {name}")
+
+
+@contextmanager
+def tracking(config: TrainConfig, step: int, display: Display) -> Iterator[list[Tracker]]:
+    trackers: list[Tracker] = []
+    for name in config.trackers if distributed.is_first() else ():
+        with display.tolerating(name):
+            trackers.append(TRACKERS[name](config, step))
+            trackers[-1].display = display
+    try:
+        yield trackers
+    finally:
+        for tracker in trackers:
+            with display.tolerating(type(tracker).__name__):
+                tracker.close()

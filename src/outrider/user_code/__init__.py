@@ -1,0 +1,1 @@
+"""Loading the user's rewards and methods, and noticing when their code has changed."""

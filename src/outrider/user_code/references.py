@@ -1,0 +1,143 @@
+"""References to a user's functions and classes: FILE.py:NAME, or MODULE:NAME if installed."""
+
+import ast
+import importlib
+import inspect
+import re
+import site
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from outrider.errors import InputError, did_you_mean, first_line
+
+IN_MEMORY = "python"
+"""Stands in the place of the file, for an object that cannot be loaded again."""
+COMMANDS = {"train", "evaluate", "find_strategies", "run_study"}
+MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def load_object(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if place == IN_MEMORY or "<" in name:
+        raise InputError(
+            f"{name} was passed in from Python, and cannot be loaded without running the script "
+            f"that made it. Run that script again with resume=True, or give the function or "
+            f"class as FILE.py:NAME."
+        )
+    is_file = place.endswith(".py")
+    if not (is_file or all(map(str.isidentifier, place.split(".")))):
+        raise InputError(f"{reference} does not have the form FILE.py:NAME.")
+    try:
+        module = _run_file(Path(place), name) if is_file else importlib.import_module(place)
+    except InputError:
+        raise
+    except Exception as error:
+        kind = type(error).__name__
+        raise InputError(f"{place} fails on import: {kind}: {first_line(error)}") from error
+    if not hasattr(module, name):
+        raise InputError(f"{place} defines no {name}.{did_you_mean(name, dir(module))}")
+    return getattr(module, name)
+
+
+def describe_object(value: Any) -> str:
+    """The reference that loads `value`, or one that `load_object` refuses with the reason."""
+    named = value if hasattr(value, "__qualname__") else type(value)
+    name, module = named.__qualname__, inspect.getmodule(named)
+    file = getattr(module, "__file__", None)
+    if not (module and file and getattr(module, name, None) is value) or _is_running(module):
+        return f"{IN_MEMORY}:{name}"
+    if is_installed(file) and module.__name__ != "__main__":
+        return f"{module.__name__}:{name}"
+    return f"{file}:{name}"
+
+
+def short_name(reference: str) -> str:
+    """`Judge` of `rewards.py:Judge`."""
+    return re.split(r"[:.]", reference)[-1]
+
+
+@cache
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to Python, to a library or to Outrider, and not to the user."""
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    folders = [Path(folder).resolve() for folder in libraries] + [
+        Path(__file__).resolve().parents[1]
+    ]
+    return file.startswith("<frozen") or any(map(Path(file).resolve().is_relative_to, folders))
+
+
+def is_users(value: type | ModuleType) -> bool:
+    """Whether a class or module is the user's own."""
+    module = inspect.getmodule(value)
+    if file := getattr(module, "__file__", None):
+        return not is_installed(file)
+    return module is None or module.__name__ == "__main__"  # as in a notebook
+
+
+def _run_file(path: Path, name: str) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path}:{name}: there is no file {path}.")
+    # From the source: Python's cache of bytecode misses an edit within the same second.
+    tree = ast.parse(path.read_bytes(), path)
+    if _starts_work(tree):
+        raise InputError(
+            f"Importing {path} for {name} would run it, and it calls Outrider itself. Put that "
+            f"call under `if __name__ == '__main__':`, or run the script again with resume=True."
+        )
+    module = ModuleType(f"outrider_user_{path.stem}")
+    module.__file__ = str(path.absolute())
+    folder = root = path.resolve().parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    module.__package__ = ".".join(folder.relative_to(root).parts)  # for relative imports
+    # Like a script, the file may import its neighbours.
+    sys.path.extend(
+        each for each in dict.fromkeys(map(str, (folder, root))) if each not in sys.path
+    )
+    sys.modules[module.__name__] = module
+    exec(compile(tree, module.__file__, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) in MAIN_GUARDS
+
+
+def _is_running(module: ModuleType) -> bool:
+    """Whether the present call comes from the module's top level, outside a main guard."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_globals is vars(module) and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    if not frame:
+        return False
+    try:
+        statements = ast.parse(inspect.getsource(module)).body
+    except (OSError, SyntaxError):
+        return True
+    guards = (range(s.lineno, (s.end_lineno or 0) + 1) for s in statements if _is_guard(s))
+    return not any(frame.f_lineno in lines for lines in guards)
+
+
+def _starts_work(tree: ast.Module) -> bool:
+    """Whether importing the file would call one of Outrider's commands."""
+    starters = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            packages = (a.asname or a.name for a in node.names if a.name == "outrider")
+            starters |= {f"{package}.{command}" for package in packages for command in COMMANDS}
+        elif isinstance(node, ast.ImportFrom) and node.module in ("outrider", "outrider.api"):
+            starters |= {a.asname or a.name for a in node.names if a.name in COMMANDS}
+
+    def calls_one(statement: ast.stmt) -> bool:
+        calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+        return any(ast.unparse(call.func) in starters for call in calls)
+
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+    definitions = [statement for statement in tree.body if isinstance(statement, kinds)]
+    while callers := {d.name for d in definitions if d.name not in starters and calls_one(d)}:
+        starters |= callers
+    return any(calls_one(s) for s in tree.body if s not in definitions and not _is_guard(s))

@@ -1,1 +1,0 @@
-"""Rewards and verdicts for responses."""
