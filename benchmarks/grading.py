@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from outrider.config import GradeConfig
+from outrider.config.commands import GradeConfig
 from outrider.data.dataset import read_tables
 from outrider.data.responses import ResponseTable, text_attempt, unread_problem
 from outrider.rewards.combined import Rewards

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from outrider.config import LoraConfig
+from outrider.config.training import LoraConfig
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model

@@ -9,7 +9,7 @@ import numpy as np
 from outrider import Group, InputError, Step
 from outrider.algorithms.method import Method
 from outrider.algorithms.registry import PARTS
-from outrider.runs.settings import train_config
+from outrider.algorithms.settings import train_config
 from outrider.types import Problem, Rollout, Verdict
 
 PROMPTS, GROUP_SIZE, TOKENS, REPEATS = 16, 8, 192, 5

@@ -10,12 +10,12 @@ import random
 from contextlib import closing
 from pathlib import Path
 
-from outrider.console import Display
+from outrider import console
 from outrider.runs.folder import RunFolder
 from outrider.storage import read_toml, write_rows
 from outrider.study.jobs import Job
 from outrider.study.results import Point, change_in_reach, summary
-from outrider.study.workers import Workers
+from outrider.study.runner import JobRunner
 from outrider.training.interrupts import Interrupts
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.toml"
@@ -66,8 +66,11 @@ def main() -> None:
 
     jobs = {name: [job(name, seed) for seed in range(arguments.seeds)] for name in ENTRANTS}
     by_seed = [job for each in zip(*jobs.values(), strict=True) for job in each]
-    display = Display(quiet=False)
-    with Interrupts(), closing(Workers(arguments.out, arguments.workers, display)) as workers:
+    with (
+        console.showing(quiet=False),
+        Interrupts(),
+        closing(JobRunner(arguments.out, arguments.workers)) as workers,
+    ):
         if failures := workers.run(by_seed):
             raise SystemExit(next(iter(failures.values())))
     against = (f"against {name}" for name in ["base", *jobs])

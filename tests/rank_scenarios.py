@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import outrider
 from outrider import distributed
 from outrider.algorithms.losses import Ppo
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.training.learner import Learner
 from outrider.types import Batch
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from outrider.algorithms.settings import train_config
 from outrider.cli import main
-from outrider.runs.settings import train_config
 
 ROOT = Path(__file__).parents[1]
 

@@ -14,9 +14,12 @@ from folders import write_rows
 import outrider
 from outrider import InputError
 from outrider.algorithms.registry import PARTS, table_name
-from outrider.config import EvalConfig, TrainConfig
+from outrider.algorithms.settings import train_config
+from outrider.config.commands import EvalConfig
+from outrider.config.training import TrainConfig
+from outrider.config.values import setting_paths
 from outrider.rewards import function
-from outrider.runs.settings import command_config, setting_paths, train_config
+from outrider.runs.settings import command_config
 
 UNLIMITED = {
     *("seed", "steps", "total_tokens", "token_budget", "max_prompt_tokens", "log_groups"),

@@ -6,10 +6,10 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from outrider.algorithms.method import Method
+from outrider.algorithms.settings import train_config
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model
-from outrider.runs.settings import train_config
 from outrider.types import Completion, Group, Problem, Rollout, TrainingSample, Verdict
 
 VOCABULARY = [

@@ -3,35 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from outrider.errors import InputError
-
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
+    from outrider.algorithms.context import MethodContext
     from outrider.algorithms.part import Part, Step, Tokens
+    from outrider.algorithms.psra.command import find_strategies
     from outrider.api import (
         check,
         compare,
         evaluate,
         export,
-        find_strategies,
         grade,
         inspect_data,
         run_study,
         train,
         write_report,
-    )
+    )  # fmt: skip
+    from outrider.config.training import LossConfig, TrainConfig
+    from outrider.errors import InputError
+    from outrider.evaluation.evaluation import Evaluation
     from outrider.training.callbacks import Callback
-    from outrider.types import Batch, Group, Request
+    from outrider.types import (
+        Batch,
+        Completion,
+        Group,
+        Problem,
+        Request,
+        Rollout,
+        TrainingSample,
+        Verdict,
+    )  # fmt: skip
 
 __all__ = [
-    "Batch", "Callback", "Group", "InputError", "Part", "Request", "Step", "Tokens",
-    "check", "compare", "evaluate", "export", "find_strategies",
+    "Batch", "Callback", "Completion", "Evaluation", "Group", "InputError", "LossConfig",
+    "MethodContext", "Part", "Problem", "Request", "Rollout", "Step", "Tokens", "TrainConfig",
+    "TrainingSample", "Verdict", "check", "compare", "evaluate", "export", "find_strategies",
     "grade", "inspect_data", "run_study", "train", "write_report",
 ]  # fmt: skip
+_MODULES = (
+    *("errors", "types", "algorithms.part", "algorithms.context", "training.callbacks", "api"),
+    "algorithms.psra.command",
+)
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that verifier workers start at once.
-    for module in ("types", "part", "callbacks", "api") if name in __all__ else ():
+    # Names are loaded on first use, so that verifier workers start at once.
+    for module in _MODULES if name in __all__ else ():
         if hasattr(found := import_module(f"outrider.{module}"), name):
             return getattr(found, name)
     raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

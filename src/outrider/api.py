@@ -3,29 +3,34 @@
 Each command is imported when it is called: torch takes seconds, and a typo should not wait.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from outrider import config as schemas
-from outrider import distributed
+from outrider import console
+from outrider.algorithms.settings import train_config
+from outrider.config import commands as schemas
+from outrider.config.grading import Output
 from outrider.errors import InputError
-from outrider.runs.folder import RunFolder
-from outrider.runs.settings import command_config, train_config
+from outrider.runs.folder import Run, RunFolder
+from outrider.runs.invocation import invocation
+from outrider.runs.settings import command_config
 from outrider.training.callbacks import Callback
+from outrider.user_code.references import restoring_import_path
 
 if TYPE_CHECKING:
-    from outrider.algorithms.psra.repertoire import Repertoire
     from outrider.data.dataset import LoadedDataset
     from outrider.evaluation.comparison import Comparison
     from outrider.evaluation.evaluation import Evaluation
-    from outrider.runs.folder import Run
+
+C = TypeVar("C", bound=Output)
+T = TypeVar("T")
 
 
+@restoring_import_path()
 def train(
     config: str | Path | None = None, /, callbacks: Sequence[Callback] = (), **settings: Any
-) -> "Run":
+) -> Run:
     """Train a model on problems with verifiable answers.
 
     `config` is a TOML file of settings, and keywords override it. Tables are dicts, as in
@@ -34,114 +39,101 @@ def train(
     """
     if not all(isinstance(callback, Callback) for callback in callbacks):
         raise InputError("Each of `callbacks` must be an instance of outrider.Callback.")
-    checked = train_config(Path(config) if config else None, settings)
+    checked = train_config(config, settings)
     folder = RunFolder(checked.out)
     if checked.dry_run:
         from outrider.commands.dry_run import dry_run
 
-        return dry_run(checked, folder)
-    with _joined(checked, even_alone=checked.offload):
+        with console.showing(checked.quiet):
+            return dry_run(checked, folder)
+    with invocation(checked):
         with folder.claimed(checked):
-            from outrider.training.trainer import Trainer
+            from outrider.training.run import run_training
 
-            Trainer(checked, folder, callbacks).run()
+            run_training(checked, folder, callbacks)
         return folder.read()
 
 
+@restoring_import_path()
 def evaluate(config: str | Path | None = None, /, **settings: Any) -> "list[Evaluation]":
     """Measure the pass@k of models, of an endpoint or of existing responses.
 
-    Takes settings as `train` does, and returns one evaluation for each model and set.
+    It takes settings as `train` does, and returns one evaluation for each model and set.
     """
-    checked = command_config(schemas.EvalConfig, Path(config) if config else None, settings)
     from outrider.commands.evaluate import run_evaluation
 
-    with _joined(checked):
-        return run_evaluation(checked)
+    return _run(run_evaluation, command_config(schemas.EvalConfig, config, settings))
 
 
 def inspect_data(*sources: Any, **settings: Any) -> "LoadedDataset":
     """Show how problems are read, and what is left out."""
     from outrider.commands.data import show_data
 
-    return show_data(command_config(schemas.DataConfig, None, _with("data", sources, settings)))
+    return _run(show_data, _config(schemas.DataConfig, "data", sources, settings))
 
 
+@restoring_import_path()
 def grade(*responses: Any, **settings: Any) -> list[dict[str, Any]]:
     """Grade existing responses, with no model loaded.
 
-    Returns their rows, with `correct`, `verdict`, `error_class` and `reward` added.
+    It returns their rows, with `correct`, `verdict`, `error_class` and `reward` added.
     """
     from outrider.commands.grade import grade_responses
 
-    settings = _with("responses", responses, settings)
-    return grade_responses(command_config(schemas.GradeConfig, None, settings))
+    return _run(grade_responses, _config(schemas.GradeConfig, "responses", responses, settings))
 
 
 def compare(*runs: str | Path, **settings: Any) -> "dict[str, Comparison]":
     """Compare two runs or evaluations, problem by problem.
 
-    Returns a comparison for each set that they share.
+    It returns a comparison for each set that they share.
     """
     from outrider.commands.compare import compare_runs
 
-    return compare_runs(command_config(schemas.CompareConfig, None, _with("runs", runs, settings)))
+    return _run(compare_runs, _config(schemas.CompareConfig, "runs", runs, settings))
 
 
 def write_report(*runs: str | Path, **settings: Any) -> Path:
     """Write one offline page on one or several runs, and say what it finds."""
-    from outrider.console import Display
-    from outrider.report import page
+    from outrider.training.reporting import report_on
 
-    config = command_config(schemas.ReportConfig, None, _with("runs", runs, settings))
-    display = Display(config.quiet)
-    path = page.write_report(config.runs, config.out, display)
-    display.say(f"The report is in {path}")
-    return path
+    return _run(report_on, _config(schemas.ReportConfig, "runs", runs, settings))
 
 
-def find_strategies(config: str | Path | None = None, /, **settings: Any) -> "Repertoire":
-    """Find and certify a model's strategies, for --method psra."""
-    checked = command_config(schemas.StrategiesConfig, Path(config) if config else None, settings)
-    folder = RunFolder(checked.out)
-    with _joined(checked), folder.claimed(checked):
-        from outrider.algorithms.psra.command import run_discovery
-
-        return run_discovery(checked, folder)
-
-
+@restoring_import_path()
 def run_study(*study: str | Path, **settings: Any) -> list[dict[str, Any]]:
     """Compare methods over seeds, at equal budgets of generated tokens.
 
-    Returns the rows of summary.json.
+    It returns the rows of summary.json.
     """
     from outrider.commands import study as command
 
-    return command.run_study(
-        command_config(schemas.StudyConfig, None, _with("study", study, settings))
-    )
+    return _run(command.run_study, _config(schemas.StudyConfig, "study", study, settings))
 
 
 def export(*checkpoint: str | Path, **settings: Any) -> Path:
     """Turn any checkpoint into a model that loads with from_pretrained."""
-    config = command_config(schemas.ExportConfig, None, _with("checkpoint", checkpoint, settings))
+    config = _config(schemas.ExportConfig, "checkpoint", checkpoint, settings)
     from outrider.commands.export import export_checkpoint
 
-    return export_checkpoint(config)
+    return _run(export_checkpoint, config)
 
 
 def check(config: str | Path | None = None, /, **settings: Any) -> dict[str, str]:
     """Test this machine, or these ranks, before a long run."""
-    checked = command_config(schemas.CheckConfig, Path(config) if config else None, settings)
+    checked = command_config(schemas.CheckConfig, config, settings)
     from outrider.commands.check import run_checks
 
-    with _joined(checked, even_alone=checked.offload):
-        return run_checks(checked)
+    return _run(run_checks, checked)
 
 
-def _joined(config: schemas.EngineConfig, even_alone: bool = False) -> AbstractContextManager[None]:
-    return distributed.joined(config.device, config.rank_timeout, even_alone)
+def _config(schema: type[C], key: str, arguments: Sequence[Any], settings: dict[str, Any]) -> C:
+    """The settings of a command whose positional arguments give the setting `key`."""
+    return command_config(
+        schema, None, {key: list(arguments), **settings} if arguments else settings
+    )
 
 
-def _with(key: str, arguments: Sequence[Any], settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: list(arguments), **settings} if arguments else settings
+def _run(command: Callable[[C], T], config: C) -> T:
+    with invocation(config):
+        return command(config)

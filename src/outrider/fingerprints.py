@@ -1,25 +1,12 @@
 """Short hashes, by which a stored result is known to come from the same data and the same code."""
 
-import dis
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from importlib.util import find_spec
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
-
-from outrider.user_code.references import is_installed, is_users
-
-DEEPEST = 40
-PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
-_before_use: dict[str, str] = {}
-"""By the fingerprint that some code had after a run of this process, the one that it had before."""
 
 
 def of_data(*values: Any) -> str:
@@ -39,131 +26,6 @@ def of_files(paths: list[Path]) -> str:
             while block := file.read(1 << 22):
                 digest.update(block)
     return digest.hexdigest()
-
-
-class CodeFingerprint:
-    """Of a function or class: its bytecode, and the user's functions and values that it names.
-
-    Comments, the place of the file and the rest of the file do not count. What the code reads
-    from files, servers or the environment while it runs cannot be seen.
-    """
-
-    def __init__(self, code: Any) -> None:
-        self.code = code
-        now = self._now()
-        self.value = _before_use.get(now, now)
-
-    def close(self) -> None:
-        """What the code did to its own caches and counters is no edit, should it be used again."""
-        _before_use[self._now()] = self.value
-
-    def _now(self) -> str:
-        return of_data(_Walk().describe(self.code, 0, wanted=True))
-
-
-class _Walk:
-    def __init__(self) -> None:
-        self.seen: dict[int, Any] = {}
-
-    def describe(self, value: Any, depth: int, wanted: bool = False) -> Any:
-        """A library's objects count by name alone, unless they are `wanted`."""
-        if isinstance(value, PLAIN):
-            return repr(value)
-        if isinstance(value, re.Pattern):
-            return repr(value.pattern), value.flags
-        if isinstance(value, PurePath):
-            return value.name
-        if isinstance(value, np.ndarray):
-            return self.describe(value.tolist(), depth)
-        if isinstance(value, set | frozenset):
-            return sorted(repr(_Walk().describe(each, depth + 1)) for each in list(value))
-        if depth > DEEPEST or (id(value) in self.seen and not isinstance(value, tuple)):
-            return "again"
-        self.seen[id(value)] = value  # held, so that its id is not used again
-        inner = list(self._contents(value, wanted))
-        wraps = wanted and isinstance(value, partial | MethodType)
-        return _name(value), [self.describe(each, depth + 1, wraps) for each in inner]
-
-    def _contents(self, value: Any, wanted: bool) -> Iterator[Any]:
-        if isinstance(value, dict):
-            yield from value.items()
-        elif isinstance(value, list | tuple):
-            yield from value
-        elif isinstance(value, partial):
-            yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, MethodType):
-            yield from (value.__func__, value.__self__)
-        elif isinstance(value, staticmethod | classmethod | property):
-            yield value.fget if isinstance(value, property) else value.__func__
-        elif isinstance(value, FunctionType):
-            if wanted or not is_installed(value.__code__.co_filename):
-                yield from _of_function(value)
-            yield getattr(value, "__wrapped__", None)
-        elif isinstance(value, type):
-            for each in filter(is_users, value.__mro__):
-                yield [pair for pair in vars(each).items() if _is_written_by_hand(*pair)]
-        elif not isinstance(value, ModuleType):
-            attributes = getattr(value, "__dict__", {})
-            if wanted or is_users(type(value)):
-                yield from (type(value), attributes)
-            # A cached function, and a model or tokenizer of transformers.
-            yield from (attributes.get("__wrapped__"), attributes.get("name_or_path"))
-
-
-def _of_function(function: FunctionType) -> Iterator[Any]:
-    codes = list(_nested(function.__code__))
-    for code in codes:
-        constants = [c for c in code.co_consts if not isinstance(c, CodeType)]
-        if function.__doc__ is not None and code is codes[0]:
-            constants = constants[1:]
-        yield code.co_code, code.co_names, code.co_varnames, constants
-    yield from (function.__defaults__, function.__kwdefaults__)
-    values = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is not bound yet
-            values.append(cell.cell_contents)
-    if is_installed(function.__code__.co_filename):  # a library's globals are its own state
-        yield values
-        return
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    values += [function.__globals__.get(name) for name in read if not name.startswith("__")]
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
-    for value in values:  # the list grows with what is read from the user's modules
-        if isinstance(value, ModuleType) and is_users(value):
-            found = (vars(value).get(name) for name in names)
-            values += [each for each in found if all(each is not known for known in values)]
-    yield values
-    imported = (step.argval for step in steps if step.opname == "IMPORT_NAME")
-    yield [_of_module_file(name) for name in imported]
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _of_module_file(name: str) -> str | None:
-    """Of a module that a function imports when it is called."""
-    with suppress(ImportError, ValueError, OSError):
-        for each in name.partition(".")[0], name:  # to find a module imports its package
-            spec = find_spec(each)
-            if not (spec and spec.origin and spec.has_location) or is_installed(spec.origin):
-                return None
-        return of_files([Path(spec.origin)])  # type: ignore[union-attr, arg-type]
-    return None
-
-
-def _is_written_by_hand(name: str, value: Any) -> bool:
-    """Python and pydantic keep their own records in a class, under names like these."""
-    return isinstance(value, FunctionType) or not name.startswith(("__", "_abc_", "model_config"))
-
-
-def _name(value: Any) -> str:
-    named = value if isinstance(value, type | FunctionType | ModuleType) else type(value)
-    return "module" if isinstance(value, ModuleType) and is_users(value) else named.__name__
 
 
 def _as_json(value: Any) -> Any:

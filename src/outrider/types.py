@@ -1,7 +1,8 @@
 """What the stages hand to each other. Nothing here knows of torch."""
 
 import math
-from collections.abc import Mapping, Set
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,6 @@ Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 Messages = list[dict[str, Any]]
 Metrics = dict[str, Any]
-Kind = Literal["original", "variant", "synthesis", "guided"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +31,10 @@ class Problem:
     """The built-in verifier that grades it, or "own" where only the user's functions do."""
     checks: Any = None
     """What that verifier needs beside the answer: options, tests, or all accepted answers."""
-    kind: Kind = "original"
-    """A synthesis goes ungraded, for its method to reward."""
+    kind: str = "original"
+    """`original` for the user's problems. A method labels those that it poses as it likes."""
+    graded: bool = True
+    """False for a request whose responses the method rewards itself."""
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -58,6 +60,19 @@ class Completion:
     entropies: Floats
     finished: bool
     """False when the length limit cut it off."""
+    loss_mask: NDArray[np.bool_] | None = field(default=None, kw_only=True)
+    """True for the tokens that the policy wrote, and False for others, such as a tool's result.
+    None means that it wrote them all."""
+
+    @property
+    def written(self) -> NDArray[np.bool_]:
+        """The loss mask, as an array also where it is None."""
+        return np.ones(len(self.tokens), bool) if self.loss_mask is None else self.loss_mask
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy wrote. Only these are trained on and counted."""
+        return len(self.tokens) if self.loss_mask is None else int(self.loss_mask.sum())
 
 
 @dataclass(frozen=True)
@@ -118,7 +133,7 @@ class Group:
         return all(rollout.verdict.outcome != "unknown" for rollout in self.rollouts)
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> str:
         return self.problem.kind
 
     @property
@@ -152,7 +167,7 @@ class TrainingSample:
     completion: Completion
     advantage: float | Floats
     weight: float | Floats = 1.0
-    """Scales every term of the loss; per token, it is the loss mask."""
+    """A factor on every term of the loss. The completion's loss mask applies on top of it."""
     sampled_under: Ints | None = None
     """The prompt that it was sampled under, if it is trained under another or in a later step."""
     old_logprobs: Floats | None = None
@@ -167,12 +182,7 @@ class Batch:
     divisor: float
 
 
-class HiddenStates(NamedTuple):
-    """The frozen base's hidden states, with a row for each prompt and response."""
-
-    response: Floats
-    """Means over the first and the second third, side by side."""
-    prompt: Floats
-    prompt_end: Floats
-    early_prompt_end: Floats
-    """From the first layer. The others are from the middle one."""
+def surprisals(error_classes: Sequence[Hashable]) -> Floats:
+    """−ln(the share of its class) for each error. Their mean is the entropy of the classes."""
+    sizes = Counter(error_classes)
+    return np.log([len(error_classes) / sizes[each] for each in error_classes])

@@ -1,6 +1,6 @@
-"""Workers for jobs that may never end: a JSON line in, a JSON line out.
+"""The one pool of worker processes. A question is a line of JSON, and so is its answer.
 
-They are plain subprocesses: multiprocessing would re-run a user's script that has no main guard.
+They are plain subprocesses, as multiprocessing would run a script again that has no main guard.
 """
 
 import contextlib
@@ -8,9 +8,9 @@ import json
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
+from queue import LifoQueue
 from typing import Any
 
 MOST_WORKERS = 16
@@ -21,59 +21,82 @@ class WorkerFailed(RuntimeError):
 
 
 class Worker:
+    """One subprocess, which starts when it is first asked, and again after it has died."""
+
     def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is the trainer's to handle
-        )
-        assert self.process.stdin and self.process.stdout
-        self.requests, self.replies = self.process.stdin, self.process.stdout
-        if (greeting := self.replies.readline().strip()) != "ready":
-            self.stop()
-            raise WorkerFailed(greeting)
+        self.command, self.environment = command, environment
+        self.process: Any = None
 
     def ask(self, question: str) -> str:
-        """The reply, or nothing if the worker died."""
+        """Return the worker's answer, or an empty string if it died."""
+        if not self.process:
+            self.process = subprocess.Popen(
+                self.command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env=self.environment,
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+            if (greeting := self.process.stdout.readline().strip()) != "ready":
+                self.stop()
+                raise WorkerFailed(greeting)
         with contextlib.suppress(BrokenPipeError):
-            print(question, file=self.requests, flush=True)
-        return self.replies.readline()
+            print(question, file=self.process.stdin, flush=True)
+        return self.process.stdout.readline()
 
-    def stop(self) -> int:
+    def stop(self) -> int | None:
+        """Let the process end, and return its exit status."""
+        process, self.process = self.process, None
+        if not process:
+            return None
         with contextlib.suppress(BrokenPipeError):
-            self.requests.close()
-        self.replies.close()
-        return self.process.wait()
+            process.stdin.close()
+        process.stdout.close()
+        return process.wait()
 
 
 class WorkerPool:
-    def __init__(
-        self, command: list[str], environment: Mapping[str, str], workers: int | None = None
-    ) -> None:
-        self.command, self.environment = command, environment
-        self.threads = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, MOST_WORKERS))
-        self.idle: SimpleQueue[Worker] = SimpleQueue()
+    """Workers that run one command, each in an environment of its own."""
+
+    def __init__(self, command: list[str], environments: Sequence[Mapping[str, str]]) -> None:
+        self.workers = [Worker(command, environment) for environment in environments]
+        self.threads = ThreadPoolExecutor(len(self.workers))
+        self.idle: LifoQueue[Worker] = LifoQueue()  # so that no more start than are needed
+        for worker in reversed(self.workers):
+            self.idle.put(worker)
+        self.closed = False
 
     def ask(self, question: Any) -> Future[Any]:
-        """The result is None if the job used up its worker's time or memory."""
-        return self.threads.submit(self._ask, question)
+        """Queue a question. The result is None if it used up its worker's time or memory."""
+        return self.threads.submit(self._ask, json.dumps(question))
 
-    def close(self) -> None:
-        self.threads.shutdown(cancel_futures=True)
-        while not self.idle.empty():
-            self.idle.get().stop()
+    def close(self, interrupt: bool = False) -> None:
+        """Drop the waiting questions, and stop the workers; with `interrupt`, by SIGTERM."""
+        self.closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self.workers:
+            if interrupt and (process := worker.process):
+                process.terminate()
+        self.threads.shutdown()
+        for worker in self.workers:
+            worker.stop()
 
-    def _ask(self, question: Any) -> Any:
+    def _ask(self, question: str) -> Any:
+        worker = self.idle.get()
         try:
-            worker, fresh = self.idle.get_nowait(), False
-        except Empty:
-            worker, fresh = Worker(self.command, self.environment), True
-        if reply := worker.ask(json.dumps(question)):
+            while not self.closed:
+                fresh = not worker.process
+                if answer := worker.ask(question):
+                    return json.loads(answer)
+                # An old worker that died of something else says nothing about this question.
+                if worker.stop() == -signal.SIGPROF or fresh:
+                    break
+            return None
+        finally:
             self.idle.put(worker)
-            return json.loads(reply)
-        # A worker that died of something else says nothing about this job.
-        out_of_time = worker.stop() == -signal.SIGPROF
-        return None if out_of_time or fresh else self._ask(question)
+
+
+def worker_count(wanted: int | None) -> int:
+    """The number of grading workers: by default one for each core, up to a limit."""
+    return wanted or min(os.cpu_count() or 1, MOST_WORKERS)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from tiny import group_of, make_method
 
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.types import Verdict
 
 N = 8

@@ -12,9 +12,9 @@ import outrider
 from outrider import InputError
 from outrider.algorithms.psra import candidates, space
 from outrider.algorithms.psra.repertoire import Repertoire
+from outrider.models.hidden_states import HiddenStates
 from outrider.models.reference import ReferenceModel
 from outrider.training.optimizer import Optimizer
-from outrider.types import HiddenStates
 
 ONE_PROBLEM = {"data": [{"question": "q", "answer": 7}], "prompts_per_step": 1, "steps": 1}
 ONE_PROBLEM |= {"method": "psra", "reward": "math", "instruction": ""}

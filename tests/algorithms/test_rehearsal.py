@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider import InputError
 from outrider.algorithms.estimators import GradedMaxRl, Rloo, WReinforce
-from outrider.runs.settings import train_config
+from outrider.algorithms.settings import train_config
 from outrider.storage import read_rows, read_toml
 from outrider.training.optimizer import Optimizer
 

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 
 import outrider
 from outrider import InputError
-from outrider.cli import COMMANDS
+from outrider.cli.commands import COMMANDS
 from outrider.evaluation.counts import ProblemCounts
 from outrider.evaluation.evaluation import Evaluation
 from outrider.storage import read_rows, read_toml
 from outrider.study.plan import read_plan
 from outrider.study.results import Outcome, Point, change_in_reach, standing
-from outrider.study.workers import Worker
+from outrider.study.runner import JobRunner
 
 METHODS = """
 [search]
@@ -68,7 +68,7 @@ def commands(monkeypatch):
 
     ran = UserList()
     ran.faults = []
-    monkeypatch.setattr(Worker, "succeeds", succeeds)
+    monkeypatch.setattr(JobRunner, "succeeds", succeeds)
     return ran
 
 

@@ -5,7 +5,7 @@ from grading import REAL_FILES, needs_real_files
 
 import outrider
 from outrider import InputError
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.data.dataset import read_training
 
 USER = {"role": "user", "content": "q"}

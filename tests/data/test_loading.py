@@ -7,7 +7,7 @@ import tiny
 from grading import REAL_FILES, needs_real_files
 
 from outrider import InputError
-from outrider.config import DataConfig
+from outrider.config.commands import DataConfig
 from outrider.data.dataset import read_training
 from outrider.data.order import ProblemOrder
 from outrider.data.problem_set import ProblemSet

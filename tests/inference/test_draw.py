@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.inference.sampling import draw, uniforms
+from outrider.config.sampling import SamplingParams
+from outrider.inference.sampling import sample_tokens, uniforms
+
+
+def draw(logits, rows, chances, temperature, top_p=1.0, top_k=0):
+    params = SamplingParams(temperature=temperature, top_p=top_p, top_k=top_k)
+    return sample_tokens(logits, rows, chances, params)
 
 
 def test_uniforms_are_splitmix64():

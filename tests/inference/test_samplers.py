@@ -6,15 +6,19 @@ import pytest
 import tiny
 import torch
 
-from outrider.config import LoraConfig
-from outrider.inference.base import Job, SamplingSettings
+from outrider.config.sampling import SamplingParams
+from outrider.config.training import LoraConfig
+from outrider.inference.base import Job, SamplerSettings
 from outrider.inference.engine import FastSampler
 from outrider.inference.generate import PlainSampler
 
 
-def make_sampler(policy, **changes):
-    settings = SamplingSettings(12, 1.0, policy.source.end_tokens, 2000, 64)._replace(**changes)
-    return (FastSampler if policy.fast else PlainSampler)(policy, settings)
+def make_sampler(policy, static_shapes=None, max_new_tokens=12, temperature=1.0, **changes):
+    params = SamplingParams(max_new_tokens=max_new_tokens, temperature=temperature)
+    settings = SamplerSettings(params, policy.source.end_tokens, 2000, 64)._replace(**changes)
+    sampler = FastSampler(static_shapes or policy.hardware.cuda) if policy.fast else PlainSampler()
+    sampler.update_weights(policy, settings)
+    return sampler
 
 
 def make_jobs(sizes=(6, 1, 9)):

@@ -5,7 +5,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from outrider.config import LoraConfig
+from outrider.config.training import LoraConfig
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_adapter, inspect_model

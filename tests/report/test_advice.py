@@ -1,22 +1,21 @@
-from types import SimpleNamespace
-
 import pytest
 
-from outrider.report.run_data import RunData
+from outrider.algorithms.reporting import suggestions
+from outrider.report.methods import COVERAGE, UNSOLVED_PROBLEMS
 
 
 @pytest.mark.parametrize(
-    ("method", "expected"),
+    ("method", "for_unsolved", "for_coverage"),
     [
-        ("grpo", ["dars", "svs"]),
-        ("dars", ["svs"]),
-        ("dapo", ["svs"]),
-        ("svs", ["dars"]),
-        ("psra", []),
-        ("rehearsal+second-chance", ["svs"]),
-        ("missing.py:Mine", ["dars", "svs"]),
+        ("grpo", "dars", "dars"),
+        ("dars", None, "svs"),
+        ("dapo", None, "svs"),
+        ("svs", "dars", "dars"),
+        ("psra", None, None),
+        ("rehearsal+second-chance", None, "svs"),
+        ("missing.py:Mine", "dars", "dars"),
     ],
 )
-def test_only_parts_that_are_new_and_combine_are_advised(method, expected):
-    run = SimpleNamespace(parts=method.split("+"))
-    assert [part for part in ("dars", "svs") if RunData._could_add(run, part)] == expected
+def test_only_parts_that_are_new_and_combine_are_advised(method, for_unsolved, for_coverage):
+    found = suggestions(method.split("+"))
+    assert (found.get(UNSOLVED_PROBLEMS), found.get(COVERAGE)) == (for_unsolved, for_coverage)

@@ -5,7 +5,7 @@ from grading import graded
 
 import outrider
 from outrider import InputError
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.data import gym
 from outrider.sandbox.sandbox import Sandbox
 

@@ -9,7 +9,7 @@ import tiny
 
 import outrider
 from outrider import InputError
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.rewards import function
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt

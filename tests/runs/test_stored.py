@@ -11,8 +11,8 @@ import tiny
 from folders import rows_of, snapshot
 
 import outrider
-from outrider.cli import COMMANDS
-from outrider.study.workers import Worker
+from outrider.cli.commands import COMMANDS
+from outrider.study.runner import JobRunner
 
 ARCHIVE = Path(__file__).parents[1] / "stored" / "format-1.tar.gz"
 
@@ -64,7 +64,7 @@ def test_a_study_runs_a_missing_seed_by_the_rules_of_the_others(runs, monkeypatc
         COMMANDS[command.name].run(command.file, **command.settings)
         return True
 
-    monkeypatch.setattr(Worker, "succeeds", succeeds)
+    monkeypatch.setattr(JobRunner, "succeeds", succeeds)
     seed, old = (
         runs / "study/runs/maxrl/seed-1",
         json.loads((runs / "study/summary.json").read_text()),

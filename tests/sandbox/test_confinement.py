@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from outrider import InputError
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.sandbox import sandbox as module
 from outrider.sandbox.sandbox import Sandbox
 

@@ -8,10 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from outrider.algorithms.losses import Cispo, Gspo, Ppo
 from outrider.algorithms.part import Part
-from outrider.config import LoraConfig, TrainConfig
+from outrider.config.training import LoraConfig, TrainConfig
 from outrider.errors import InputError
 from outrider.models import tree_attention
-from outrider.training.learner import FixedLogprobs, Learner
+from outrider.training.learner import Learner
+from outrider.training.loss import FixedLogprobs
 from outrider.types import Batch, TrainingSample
 
 

@@ -13,9 +13,11 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from outrider.algorithms.estimators import BY_TOKEN, WReinforce
-from outrider.algorithms.part import Panels, Part
-from outrider.config import Count, Share, TrainConfig
+from outrider.algorithms.part import Part
+from outrider.config.fields import Count, Share
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
+from outrider.report.methods import Panels
 from outrider.types import Floats, Group
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from outrider.algorithms.part import Part
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.types import Floats, Group
 

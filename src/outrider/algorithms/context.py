@@ -1,33 +1,52 @@
-"""What a method can use beside its rollouts: new prompts, the frozen base, and the run folder."""
+"""What a method can use beside its rollouts: new prompts, the base model, and the run folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outrider import distributed
+from outrider.config.sampling import SamplingParams
 from outrider.data.column_mapping import RawExample
 from outrider.data.overlap import LEAST_WORDS, Index
-from outrider.models.reference import ReferenceModel
-from outrider.rollouts.runtime import Runtime
+from outrider.rollouts.step import Rollouts
 from outrider.runs.folder import METHOD_LOGS, RunFolder
 from outrider.storage import read_rows
-from outrider.types import Kind, Messages, Problem
+from outrider.types import Messages, Problem
+
+if TYPE_CHECKING:
+    from outrider.models.reference import ReferenceModel
+    from outrider.rollouts.runtime import Runtime
 
 
 class MethodContext:
-    def __init__(self, runtime: Runtime, base: ReferenceModel, folder: RunFolder) -> None:
-        self.runtime, self.base, self.folder = runtime, base, folder
-        self.problems, self.display = runtime.training, runtime.display
+    """What `Part.start` is given: the means to pose prompts, embed text and keep logs."""
+
+    def __init__(
+        self, runtime: "Runtime", base: "ReferenceModel", folder: RunFolder, params: SamplingParams
+    ) -> None:
+        self.runtime, self.folder, self.params = runtime, folder, params
+        self.base = base
+        """The model as it was before training."""
+        self.problems = runtime.problem_sets[0]
+        """All the training problems."""
         self.step = 0
+        """The number of the step that is under way."""
         self.tokens_beforehand = 0
         """What a method generated before the first step. It counts towards --total-tokens."""
-        config = runtime.config
         limits = [runtime.source.context_length, runtime.room]
-        self.room = min(filter(None, limits)) - config.max_new_tokens
+        self.room = min(filter(None, limits)) - params.max_new_tokens
+
+    @contextmanager
+    def sampling(self, *key: int) -> Iterator[Rollouts]:
+        """Sample outside a step, as before the first. `key` sets the random numbers apart."""
+        self.runtime.update_weights(self.base.policy, self.params)
+        yield self.runtime.rollouts(*key)
+        self.runtime.sampler.sleep()
 
     def pose(
-        self, prompts: Sequence[tuple[str | Messages, Problem]], kind: Kind
+        self, prompts: Sequence[tuple[str | Messages, Problem]], kind: str
     ) -> list[Problem | None]:
         """New prompts, each to be graded as the problem beside it is. None if one is too long."""
         items = [
@@ -40,24 +59,16 @@ class MethodContext:
             posed.append(self._fitting(replace(new, prompt=shown, kind=kind)))
         return posed
 
-    def ask(self, conversations: Sequence[Messages]) -> list[Problem | None]:
+    def ask(self, conversations: Sequence[Messages], kind: str = "request") -> list[Problem | None]:
         """Prompts that get no instruction or examples, and whose responses go ungraded."""
         builder = self.runtime.builder
         texts = list(map(builder.render_messages, conversations))
-        return [
-            self._fitting(
-                Problem(
-                    chat,
-                    None,
-                    tokens,
-                    {},
-                    text.rstrip().endswith("<think>"),
-                    "own",
-                    kind="synthesis",
-                )
-            )
-            for chat, text, tokens in zip(conversations, texts, builder.encode(texts), strict=True)
-        ]
+        asked = []
+        for chat, text, tokens in zip(conversations, texts, builder.encode(texts), strict=True):
+            thinking = text.rstrip().endswith("<think>")
+            problem = Problem(chat, None, tokens, {}, thinking, "own", kind=kind, graded=False)
+            asked.append(self._fitting(problem))
+        return asked
 
     def is_held_out(self, text: str) -> bool:
         return bool(self._held_out.within(text))
@@ -74,7 +85,9 @@ class MethodContext:
 
     @cached_property
     def _held_out(self) -> Index:
-        return Index([item for each in self.runtime.held_out for item in each.items], LEAST_WORDS)
+        return Index(
+            [item for each in self.runtime.problem_sets[1:] for item in each.items], LEAST_WORDS
+        )
 
     def _fitting(self, problem: Problem) -> Problem | None:
         return problem if 0 < len(problem.tokens) <= self.room else None

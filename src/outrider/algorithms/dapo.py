@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from outrider.algorithms.part import Panels, Part, Step
-from outrider.config import Share, TrainConfig
+from outrider.algorithms.part import Part, Step
+from outrider.config.fields import Share
+from outrider.config.training import TrainConfig
+from outrider.report.methods import Panels
 from outrider.types import Floats, Group, Request
 
 
@@ -52,5 +54,5 @@ class Dapo(Part):
     def rewards(self, group: Group) -> Floats:
         if not self.penalty_zone:
             return group.rewards
-        room = self._limit - np.array([len(rollout.tokens) for rollout in group.rollouts])
+        room = self._limit - np.array([rollout.length for rollout in group.rollouts])
         return group.rewards - np.maximum(0, 1 - room / (self.penalty_zone * self._limit))

@@ -8,9 +8,11 @@ import math
 from typing import Any, ClassVar, Literal
 
 from outrider.algorithms.estimators import DrGrpo, Grpo
-from outrider.algorithms.part import Panels, Part, Step
-from outrider.config import Count, TrainConfig
+from outrider.algorithms.part import Part, Step
+from outrider.config.fields import Count
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
+from outrider.report.methods import COVERAGE, UNSOLVED_PROBLEMS, Panels
 from outrider.types import Group, Request
 
 Schedule = Literal["et", "hw", "fixed"]
@@ -46,6 +48,7 @@ class Dars(Part):
     # A mean per group would undo the extra rollouts.
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
     needs_verdicts: ClassVar[bool] = True
+    helps_with: ClassVar[tuple[str, ...]] = (UNSOLVED_PROBLEMS, COVERAGE)
     drops_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "DARS: depth": ("rollouts per problem", {"rollouts_per_prompt": "mean"})

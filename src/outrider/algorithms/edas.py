@@ -4,7 +4,6 @@ A wrong rollout is punished more the more of its group made the same mistake.
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import ClassVar
 
@@ -12,15 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat
 
-from outrider.algorithms.part import Panels, Part
-from outrider.config import TrainConfig
-from outrider.types import Floats, Group
-
-
-def surprisals(error_classes: Sequence[Hashable]) -> Floats:
-    """I = −ln(the share of its class) for each error. Their mean is the classes' entropy."""
-    sizes = Counter(error_classes)
-    return np.log([len(error_classes) / sizes[each] for each in error_classes])
+from outrider.algorithms.part import Part
+from outrider.config.training import TrainConfig
+from outrider.report.methods import Panels
+from outrider.types import Floats, Group, Metrics, surprisals
 
 
 def shape_advantages(
@@ -62,6 +56,9 @@ class Edas(Part):
         "EDAS: groups stuck on one error": ("share", {"stuck_on_one_error": "stuck"})
     }
 
+    _saw_errors: bool = False
+    _saw_classes: bool = False
+
     def prepare(self, config: TrainConfig) -> None:
         if self.beta is None:
             self.beta = 0.3 if config.uses("dapo") else 0.2
@@ -73,4 +70,19 @@ class Edas(Part):
         classes = [rollout.verdict.error_class for rollout in group.rollouts]
         return shape_advantages(
             advantages, group.correct, classes, self.alpha, self.beta, self.kappa
+        )
+
+    def finish_step(self, groups: list[Group]) -> Metrics:
+        """Note whether any wrong rollout has had an error class."""
+        self._saw_errors |= any(not group.successes for group in groups)
+        self._saw_classes |= any(group.error_classes for group in groups)
+        return {}
+
+    def warning(self) -> str | None:
+        """Say so if there is nothing to shape."""
+        if self._saw_classes or not self._saw_errors:
+            return None
+        return (
+            "edas has nothing to shape, as no wrong rollout has an error class. "
+            "Return `error_class` from --reward."
         )

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeFloat
 
 from outrider.algorithms.part import Part
-from outrider.config import Count, Share, TrainConfig
+from outrider.config.fields import Count, Share
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.types import Floats, Group, Metrics, is_binary
 

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import PositiveFloat
 
 from outrider.algorithms.part import Part, Tokens
-from outrider.config import LossConfig
+from outrider.config.training import LossConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    Loss = Tensor | tuple[Tensor, dict[str, Tensor]]
 
 LARGEST_LOG_RATIO = 20.0
 """Log-ratios are clamped here before exp, which overflows fp32 at 88."""
@@ -19,7 +21,7 @@ class Ppo(Part):
 
     loss_needs_advantage: ClassVar[bool] = True
 
-    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Loss":
         return _clipped(tokens.logprobs - tokens.old_logprobs, tokens.advantages, config)
 
 
@@ -30,7 +32,7 @@ class Gspo(Ppo):
         "loss": {"average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
     }
 
-    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Loss":
         # The sequence's value with the token's gradient: a mean over tokens then gives GSPO's.
         log_ratio = tokens.sequence_log_ratios() + (tokens.logprobs - tokens.logprobs.detach())
         return _clipped(log_ratio, tokens.advantages, config)
@@ -44,22 +46,17 @@ class Cispo(Ppo):
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token"}}
 
-    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
-        ratio = _clamped(tokens.logprobs.detach() - tokens.old_logprobs).exp()
+    def loss(self, tokens: Tokens, config: LossConfig) -> "Loss":
+        ratio = clamped(tokens.logprobs.detach() - tokens.old_logprobs).exp()
         return -ratio.clamp(max=self.cap) * tokens.advantages * tokens.logprobs
 
 
-def kl_estimate(logprobs: "Tensor", reference_logprobs: "Tensor") -> "Tensor":
-    """Schulman's k3."""
-    log_ratio = _clamped(reference_logprobs - logprobs)
-    return log_ratio.exp() - log_ratio - 1
-
-
-def _clipped(log_ratio: "Tensor", advantages: "Tensor", config: LossConfig) -> "Tensor":
-    ratio = _clamped(log_ratio).exp()
+def _clipped(log_ratio: "Tensor", advantages: "Tensor", config: LossConfig) -> "Loss":
+    ratio = clamped(log_ratio).exp()
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    return -(ratio * advantages).minimum(clipped * advantages)
+    plain, bounded = ratio * advantages, clipped * advantages
+    return -plain.minimum(bounded), {"clip_fraction": bounded < plain}
 
 
-def _clamped(log_ratio: "Tensor") -> "Tensor":
+def clamped(log_ratio: "Tensor") -> "Tensor":
     return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)

@@ -11,24 +11,25 @@ import numpy as np
 from outrider.algorithms.estimators import DrGrpo, Grpo
 from outrider.algorithms.losses import Ppo
 from outrider.algorithms.part import Part, Step
-from outrider.algorithms.uniform import Uniform
-from outrider.config import Settings, TrainConfig
+from outrider.config.fields import Settings
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.rollouts.buckets import totals_by_accuracy
-from outrider.types import Batch, Floats, Group, Metrics, Problem, TrainingSample
+from outrider.types import Batch, Floats, Group, Metrics, Problem, Request, TrainingSample
 
 
 class Method:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.parts = {name: value for name, value in config if isinstance(value, Part)}
-        self.explorer = [*self._doing("explore"), Uniform()][0]
-        self.objective = [*self._doing("loss"), Ppo()][0]
-        # Explorers come late among the parts, so BBG's base wins over that of DARS.
+        self.explorer = next(iter(self._doing("explore")), Uniform())
+        self.objective = next(iter(self._doing("loss")), Ppo())
+        # Parts that explore come last, so another part's estimator wins over theirs.
         implied = [estimator for part in self.parts.values() if (estimator := part.estimator())]
-        self.estimator = [*self._doing("advantages"), *implied, Grpo()][0]
-        # Parts act on the solving of problems. Syntheses need only advantages of the same scale.
-        self.synthesis_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
+        self.estimator = next(iter(self._doing("advantages") + implied), Grpo())
+        # Parts act on the solving of problems. Groups that a part has rewarded itself need only
+        # advantages of the same scale.
+        self.plain_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
 
     def describe(self) -> str:
         stages = {
@@ -43,7 +44,7 @@ class Method:
         def named(part: Part) -> str:
             settings = "" if id(part) in shown else _short_settings(part)
             shown.add(id(part))
-            return type(part).__name__ + f"({settings})" * bool(settings)
+            return f"{type(part).__name__}({settings})" if settings else type(part).__name__
 
         lines = {
             stage: ", then ".join(map(named, parts)) for stage, parts in stages.items() if parts
@@ -76,7 +77,7 @@ class Method:
         credited = {group: self._advantages(group) for group in groups}
         kept = {group: a for group, a in credited.items() if self._keeps(group, a)}
         weights = np.ones(len(kept))
-        solving = np.array([group.kind != "synthesis" for group in kept], dtype=bool)
+        solving = np.array([group.problem.graded for group in kept], dtype=bool)
         solved = list(compress(kept, solving))
         for part in self._doing("weigh") if solved else []:
             weights[solving] *= _checked(part, part.weigh(solved), len(solved))
@@ -90,10 +91,13 @@ class Method:
         ]
         metrics = {
             "dropped_groups": len(groups) - len(kept),
+            "rollouts_with_signal": sum(
+                bool(e.advantage and e.weight) for each in examples for e in each
+            ),
             "gated_groups": int((weights == 0).sum()),
             "advantage_by_accuracy": totals_by_accuracy(solved, list(compress(totals, solving))),
         }
-        sampled = [group for group in groups if group.kind != "synthesis"]
+        sampled = [group for group in groups if group.problem.graded]
         for name, part in self.parts.items():
             metrics |= {f"{name}/{key}": value for key, value in part.finish_step(sampled).items()}
         return batch, metrics
@@ -115,8 +119,8 @@ class Method:
         return [part for part in self.parts.values() if part.does(hook)]
 
     def _advantages(self, group: Group) -> Floats:
-        if group.kind == "synthesis":
-            return self.synthesis_estimator.advantages(group)
+        if not group.problem.graded:
+            return self.plain_estimator.advantages(group)
         for part in self._doing("rewards"):
             pairs = zip(
                 group.rollouts, _checked(part, part.rewards(group), len(group)), strict=True
@@ -137,13 +141,13 @@ class Method:
         per_sequence = self.config.loss.average == "sequence"
         return [
             TrainingSample(
-                group.problem.tokens, r, a, weight / len(r.tokens) if per_sequence else weight
+                group.problem.tokens, r, a, weight / r.length if per_sequence else weight
             )
             for r, a in zip(group.rollouts, advantages.tolist(), strict=True)
         ]
 
     def _divisor(self, groups: list[Group]) -> int:
-        lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+        lengths = [rollout.length for group in groups for rollout in group.rollouts]
         return {
             "sequence": len(lengths),
             "token": sum(lengths),
@@ -162,3 +166,8 @@ def _checked(part: Part, values: Any, count: int) -> Floats:
         name = type(part).__name__
         raise InputError(f"{name} must give {count} finite numbers here, and gave {values!r:.80}.")
     return array
+
+
+class Uniform(Part):
+    def explore(self, step: Step) -> list[Group]:
+        return step.rollouts.sample([Request(p, step.group_size) for p in step.problems])

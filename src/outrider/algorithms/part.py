@@ -1,125 +1,169 @@
-"""What a method is made of. A part's fields are its settings, and it overrides what it needs."""
+"""`Part`, the base class of every method, and the types that its hooks work with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from outrider.config import LossConfig, Settings, TrainConfig
+from pydantic import ConfigDict
+
+from outrider.algorithms.context import MethodContext
+from outrider.config.commands import Command
+from outrider.config.fields import Settings
+from outrider.config.training import LossConfig, TrainConfig
+from outrider.evaluation.history import Trend
+from outrider.report.methods import Panels, ReportTable
 from outrider.rollouts.step import Rollouts
 from outrider.types import Batch, Floats, Group, Metrics, Problem
+from outrider.user_code.hooks import refuse_misspelt_hooks
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from outrider.algorithms.context import MethodContext
-
 Solve = Callable[[list[Problem]], list[Group]]
-Panels = dict[str, tuple[str, dict[str, str]]]
 
 
 @dataclass(frozen=True)
 class Step:
-    """What exploration has to work with."""
+    """A training step, as `Part.explore` and `Part.extend` see it."""
 
     problems: list[Problem]
+    """The problems that were drawn for the step."""
     rollouts: Rollouts
+    """Samples and grades: `step.rollouts.sample([Request(problem, 8), ...])`."""
     group_size: int
     progress: float
     """0 at the run's first step and 1 at its last."""
     more_problems: Callable[[int], list[Problem]]
+    """Draws so many further problems from the training set."""
 
 
 class Tokens(NamedTuple):
-    """What a loss has to work with: one entry per token, for some of a micro-batch's tokens."""
+    """Some of a micro-batch's tokens, as `Part.loss` sees them, with one entry for each."""
 
     logprobs: "Tensor"
+    """Under the current weights, with a gradient."""
     old_logprobs: "Tensor"
     """Under the weights that sampled the step."""
     advantages: "Tensor"
     sequence_log_ratios: "Callable[[], Tensor]"
-    """The mean of `logprobs − old_logprobs` over each token's sequence, without gradient."""
+    """Gives the mean of `logprobs − old_logprobs` over each token's sequence, without gradient."""
 
 
 class Part(Settings):
-    """The hooks run in the order in which they stand here."""
+    """One part of a method. Its fields are its settings, and it overrides the hooks that it needs.
+
+    The hooks run in the order in which they stand here. State belongs in attributes whose names
+    begin with an underscore.
+
+        class RareWins(Part):
+            power: float = 1.0
+
+            def shape(self, group, advantages):
+                return advantages * (len(group) / max(group.successes, 1)) ** self.power
+    """
+
+    model_config = ConfigDict(frozen=False)  # `prepare` fills in settings that depend on the run's
 
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings of the run that this part prefers. The user's own win."""
     needs_verdicts: ClassVar[bool] = False
     """It asks which rollouts are correct, so a run stops once the rewards prove not to say."""
     drops_unmixed: ClassVar[bool] = False
-    """Groups that are all right or all wrong leave the batch and its divisor."""
+    """Groups that are all right or all wrong leave the batch and the loss normaliser."""
     trains_unmixed: ClassVar[bool] = False
     """Such groups stay after all, if they have any advantage."""
     loss_needs_advantage: ClassVar[bool] = False
     """`loss` is 0 wherever the advantage is, so the learner may skip those rollouts."""
     needs_base: ClassVar[bool] = False
-    """It embeds with the frozen base, which takes memory."""
+    """It embeds with the base model, which takes memory."""
     refuses: ClassVar[dict[str, str]] = {}
-    """The domains of problems that it cannot work on, and why."""
+    """The domains of problems that it cannot work on, each with the reason."""
+    helps_with: ClassVar[tuple[str, ...]] = ()
+    """The troubles for which warnings and the report suggest it."""
     panels: ClassVar[Panels] = {}
-    """For the report: by title, the y axis and a name for each metric that it draws."""
+    """Its charts in the report."""
+    commands: ClassVar[dict[str, Command]] = {}
+    """Its own commands of the command line."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        refuse_misspelt_hooks(cls, Part)
 
     def prepare(self, config: TrainConfig) -> None:
-        """See the run's settings, and raise InputError if they do not suit."""
+        """Read the run's settings, and raise InputError if they do not suit this part."""
 
     def most_rollouts(self, group_size: int) -> float:
-        """For --dry-run: how many a problem of the step can lead to."""
+        """The most rollouts that one problem of a step can lead to, for --dry-run."""
         return group_size
 
-    def start(self, context: "MethodContext") -> None:
-        """Once the model is loaded, and again on a resume: the means to pose new problems."""
+    def start(self, context: MethodContext) -> None:
+        """Keep the context, if it is needed. Called once the model is loaded, also on a resume."""
 
     def explore(self, step: Step) -> list[Group]:
         """Sample, and return the groups to train on. At most one part of a method does this."""
         raise NotImplementedError
 
     def extend(self, step: Step, groups: list[Group], solve: Solve) -> list[Group]:
-        """Further groups to train on. `solve` explores problems as the step's own were."""
+        """Return further groups to train on. `solve` explores problems as the step's own were."""
         raise NotImplementedError
 
     def rewards(self, group: Group) -> Floats:
-        """The rewards that advantages are computed from. Verdicts stay as they are."""
+        """Return the rewards that advantages are computed from. Verdicts stay as they are."""
         return group.rewards
 
     def advantages(self, group: Group) -> Floats:
-        """One per rollout. At most one part of a method does this."""
+        """Return an advantage for each rollout. At most one part of a method does this."""
         raise NotImplementedError
 
     def estimator(self) -> "Part | None":
-        """The part that gives the advantages when the method names none."""
+        """Return the part that gives the advantages when the method names none."""
         return None
 
     def shape(self, group: Group, advantages: Floats) -> Floats:
+        """Return the group's advantages, changed as this part sees fit."""
         return advantages
 
     def weigh(self, groups: list[Group]) -> Floats:
-        """A factor on each group's loss. At 0 a group costs nothing, and stays in the divisor."""
+        """Return a factor on each group's loss. A group at 0 still counts in the normaliser."""
         raise NotImplementedError
 
     def revise(self, batch: Batch) -> Batch:
-        """The last word before learning: per-token advantages, masks, another divisor."""
+        """Return the batch to learn from, perhaps with per-token advantages, masks or additions."""
         return batch
 
     def finish_step(self, groups: list[Group]) -> Metrics:
-        """Update any state from the step's groups, and return what to log."""
+        """Update any state from the step's groups, and return metrics to log as PART/NAME."""
         return {}
 
     def warning(self) -> str | None:
-        """Asked after each step. The same text is shown once."""
+        """Return something to tell the user. It is asked after each step, and shown once."""
         return None
 
-    def loss(self, tokens: Tokens, config: LossConfig) -> "Tensor":
-        """One per token, in place of PPO's. At most one part of a method does this."""
+    def loss(
+        self, tokens: Tokens, config: LossConfig
+    ) -> "Tensor | tuple[Tensor, dict[str, Tensor]]":
+        """Return a loss for each token, in place of PPO's. At most one part of a method does this.
+
+        It may also return a dict of per-token metrics, whose means are logged as loss/NAME.
+        """
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """Whatever must survive a resume, as JSON can hold it."""
+        """Return whatever must survive a resume, in types that JSON can hold."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Restore what `state_dict` returned."""
+
+    @classmethod
+    def tables(
+        cls, folder: Path, metrics: list[Metrics], trends: dict[str, Trend]
+    ) -> list[ReportTable]:
+        """Return a built-in part's tables for the report of the run in `folder`."""
+        return []
 
     @classmethod
     def does(cls, hook: str) -> bool:
+        """Whether this part overrides the hook."""
         return getattr(cls, hook) is not getattr(Part, hook)

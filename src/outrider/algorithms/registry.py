@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from outrider.algorithms import estimators
@@ -16,7 +17,7 @@ from outrider.algorithms.psra.part import Psra
 from outrider.algorithms.rehearsal import Rehearsal
 from outrider.algorithms.second_chance import SecondChance
 from outrider.algorithms.svs.part import Svs
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError, did_you_mean
 from outrider.user_code.references import describe_object, load_object
 
@@ -58,6 +59,7 @@ RECIPES = {
         {"group_size": 4, "minibatches": 4, "rehearsal.weight": 0.4},
     )
 }
+METHOD_COMMANDS = {name: each for part in PARTS.values() for name, each in part.commands.items()}
 EXCLUSIVE_HOOKS = {
     "advantages": "give the advantages",
     "explore": "decide which rollouts to sample",
@@ -86,6 +88,16 @@ def find_parts(method: Any) -> dict[str, type[Part]]:
         return hooks, name not in PARTS, table_name(name)
 
     return {name: parts[name] for name in sorted(parts, key=rank)}
+
+
+def describe_methods() -> str:
+    """The list of methods for --help, with the first line of each one's docstring."""
+    texts = {name: (part.__doc__ or "").partition("\n")[0] for name, part in PARTS.items()}
+    for name, recipe in RECIPES.items():
+        texts[name] = (
+            f"Our recipe: {'+'.join([recipe.estimator, *recipe.parts])}, with its own settings."
+        )
+    return "\n".join(["Methods, for --method:", *(f"  {n:15}{text}" for n, text in texts.items())])
 
 
 def find_recipe(method: Any) -> Recipe | None:
@@ -119,4 +131,13 @@ def _find(item: Any) -> tuple[str, type[Part]]:
         raise InputError(f"Unknown method {name}.{did_you_mean(name, names)} Known: {known}.")
     if not (isinstance(part, type) and issubclass(part, Part)):
         raise InputError(f"The method {name} is not a subclass of outrider.Part.")
+    if (
+        not any(
+            part.does(hook) for hook, value in vars(Part).items() if isinstance(value, FunctionType)
+        )
+        and not part.defaults
+    ):
+        raise InputError(
+            f"The method {name} overrides no hook of outrider.Part, so it does nothing."
+        )
     return name, part

@@ -9,9 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from outrider.algorithms.part import Panels, Part
-from outrider.config import Count, TrainConfig
+from outrider.algorithms.context import MethodContext
+from outrider.algorithms.part import Part
+from outrider.config.fields import Count
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
+from outrider.report.methods import Panels
 from outrider.types import Batch, Completion, Group, Ints, Metrics, TrainingSample
 
 LOG = "solutions"
@@ -35,8 +38,8 @@ class Rehearsal(Part):
         )
     }
 
-    _context: Any = None
-    _solutions: dict[bytes, list[bytes]] = {}  # noqa: RUF012
+    _context: MethodContext
+    _solutions: dict[bytes, list[bytes]] = {}
     """By prompt, both as token ids. They are too many for a checkpoint, and live in the log."""
     _stored: int = 0
     _seed: int = 0
@@ -46,7 +49,7 @@ class Rehearsal(Part):
     def prepare(self, config: TrainConfig) -> None:
         self._seed, self._per_step = config.seed, self.count * config.prompts_per_step
 
-    def start(self, context: Any) -> None:
+    def start(self, context: MethodContext) -> None:
         self._context, rows = context, context.recall(LOG)
         if len(rows) != self._stored:
             raise InputError(

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from outrider.algorithms.part import Part, Step
-from outrider.config import Count
+from outrider.config.fields import Count
 from outrider.types import Group, Request
 
 

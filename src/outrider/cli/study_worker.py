@@ -14,17 +14,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outrider import cli
+from outrider.cli.commands import COMMANDS, exit_status
 from outrider.training.interrupts import Interrupts
 
 
 def serve() -> None:
     forks = sys.platform == "linux" and not os.environ.get("CUDA_VISIBLE_DEVICES")
     if forks:
-        importlib.import_module("outrider.training.trainer")
+        importlib.import_module("outrider.training.run")
         gc.freeze()  # a collection would copy every page of the fork
         atexit.register(gc.unfreeze)
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    print("ready", flush=True)
     for line in sys.stdin:
         process = context.Process(target=_run, args=json.loads(line))
         process.start()
@@ -40,7 +41,7 @@ def _run(log: str, command: str, file: str | None, settings: dict[str, Any]) -> 
     with Path(log).open("ab") as output:
         for stream in sys.stdout, sys.stderr:
             os.dup2(output.fileno(), stream.fileno())
-    sys.exit(cli.exit_status(lambda: cli.COMMANDS[command].run(file, **settings)))
+    sys.exit(exit_status(lambda: COMMANDS[command].run(file, **settings)))
 
 
 if __name__ == "__main__":

@@ -1,38 +1,43 @@
 """`outrider check`: a few real steps on this hardware, and what they show."""
 
+import logging
 import resource
 import sys
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as dist
 
-from outrider import distributed
-from outrider.config import CheckConfig, CodeConfig
-from outrider.console import Display
+from outrider import console, distributed
+from outrider.algorithms.settings import train_config
+from outrider.config.commands import CheckConfig
+from outrider.config.grading import CodeConfig
 from outrider.errors import InputError
 from outrider.lab.pretrain import untrained
 from outrider.models.hardware import Hardware, choose_hardware
 from outrider.report.diagnostics import LARGE_GAP
 from outrider.runs.folder import RunFolder
-from outrider.runs.settings import train_config
 from outrider.sandbox.sandbox import Sandbox
 from outrider.training.learner import mean_gap
+from outrider.training.preparation import prepare
+from outrider.training.resumption import Resumption
 from outrider.training.trainer import Trainer
 from outrider.types import TrainingSample
+
+logger = logging.getLogger(__name__)
 
 NUMBERS = 1 << 24
 Result = tuple[bool, str]
 
 
 def run_checks(config: CheckConfig) -> dict[str, str]:
-    display, hardware = Display(quiet=False), choose_hardware(config.device, config.precision)
-    display.say(
-        f"{distributed.world_size()} × {hardware.device.type}, {hardware.precision}, {config.sampler}"
-    )
+    hardware = choose_hardware(config.device, config.precision)
+    kind = f"{hardware.device.type}, {hardware.precision}, {config.sampler}"
+    logger.info(f"{distributed.world_size()} × {kind}")
     results = {"collectives": _collectives(hardware)}
     with ExitStack() as stack:
         # Here and not in /tmp, which other nodes do not share.
@@ -43,7 +48,7 @@ def run_checks(config: CheckConfig) -> dict[str, str]:
     results["peak memory"] = True, f"{max(distributed.gather(_peak_bytes(hardware))) / 1e9:.1f} GB"
     results["code isolation"] = min(distributed.gather(_isolation()))
     for name, (passed, text) in results.items():
-        display.say(f"{'ok' if passed else 'FAILED':8}{name:20}{text}")
+        logger.info(f"{'ok' if passed else 'FAILED':8}{name:20}{text}")
     if failed := [name for name, (passed, _) in results.items() if not passed]:
         raise InputError(f"Failed: {', '.join(failed)}.")
     return {name: text for name, (_, text) in results.items()}
@@ -78,18 +83,17 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         "out": folder / "run",
         "quiet": True,
     }
-    trainer = Trainer(train_config(None, settings), RunFolder(folder / "run"), [])
-    trainer.display.errors.quiet = True  # random weights would earn every warning
-    with trainer.runtime.running():
-        trainer.load()
-        trainer.begin()
+    trial, run = train_config(None, settings), RunFolder(folder / "run")
+    with _silence(), closing((prepared := prepare(trial)).runtime.rewards):
+        trainer = Trainer(trial, run, prepared, Resumption(trial, run, prepared))
         first, groups = trainer.train_step()
+        trainer.advance(first)
         examples = [TrainingSample(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]
         stale = mean_gap(trainer.learner.score(examples)) or 0.0
         second, _ = trainer.train_step()
-        trainer.checkpoints.save(trainer.progress, trainer.learner.optimizer.save)
+        trainer.save_checkpoint()
     before, after = first["logprob_gap"], second["logprob_gap"]
-    whole = trainer.checkpoints.newest_whole(trainer.display.warn)
+    whole = trainer.start.checkpoints.newest_whole()
     return {
         "sampler to learner": (before < LARGE_GAP, f"{before:.1e} nats per token"),
         "weight sync": (
@@ -98,6 +102,17 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         ),
         "checkpoint": (bool(whole), "written, and its checksums hold"),
     }
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Hide the trial run's messages, since random weights would earn every warning."""
+    level = console.logger.level
+    console.logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        console.logger.setLevel(level)
 
 
 def _peak_bytes(hardware: Hardware) -> int:

@@ -1,12 +1,13 @@
 """`outrider compare`."""
 
 import json
+import logging
 import re
 from dataclasses import asdict
 from pathlib import Path
 
-from outrider.config import CompareConfig
-from outrider.console import Display
+from outrider import console
+from outrider.config.commands import CompareConfig
 from outrider.errors import InputError
 from outrider.evaluation.comparison import Comparison
 from outrider.evaluation.finding import describe_boundary, judge
@@ -15,11 +16,12 @@ from outrider.evaluation.pass_at_k import doublings
 from outrider.runs.folder import RunFolder
 from outrider.storage import FORMAT_VERSION, check_new_file, write_whole
 
+logger = logging.getLogger(__name__)
+
 PROBLEMS_SHOWN = 3
 
 
 def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
-    display = Display(config.quiet)
     check_new_file(config.out)
     pairs = _pairs(config.runs)
     comparisons, stored = {}, []
@@ -27,14 +29,14 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
         name = " and ".join(dict.fromkeys(each.evaluation.dataset for each in (a, b)))
         comparisons[name] = c = a.compared(b, looks=len(pairs))
         sides = (f"{each.folder} at step {each.evaluation.step}" for each in (a, b))
-        display.say(f"\n{name}: A is {next(sides)}, and B is {next(sides)}")
-        _show(c, display)
+        logger.info(f"\n{name}: A is {next(sides)}, and B is {next(sides)}")
+        _show(c)
         for caveat in c.caveats:
-            display.warn(f"{name}: {caveat}")
+            logger.warning(f"{name}: {caveat}")
         moved = {"entered": c.entered, "left": c.left}
         for verb, keys in moved.items():
             for prompt in _prompts(a, keys[:PROBLEMS_SHOWN]):
-                display.say(f"  {verb}: {' '.join(str(prompt).split()):.100}")
+                logger.info(f"  {verb}: {' '.join(str(prompt).split()):.100}")
         if config.out:
             prompts = {verb: _prompts(a, keys) for verb, keys in moved.items()}
             summary = {"dataset": name, "verdict": judge(c).name, "crossing": c.crossing}
@@ -45,7 +47,7 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
     return comparisons
 
 
-def _show(c: Comparison, display: Display) -> None:
+def _show(c: Comparison) -> None:
     rows = [
         [
             f"pass@{k}",
@@ -57,11 +59,11 @@ def _show(c: Comparison, display: Display) -> None:
         ]
         for k in doublings(c.top)
     ]
-    display.table(["", "A", "B", "B − A", "95% interval", "beyond noise"], rows)
+    console.table(["", "A", "B", "B − A", "95% interval", "beyond noise"], rows)
     finding = judge(c)
-    display.say(f"From A to B: {finding.name}. {finding.meaning}")
+    logger.info(f"From A to B: {finding.name}. {finding.meaning}")
     crossing = f"cross at k = {c.crossing}" if c.crossing else f"do not cross up to k = {c.top}"
-    display.say(f"The curves {crossing}, on {c.problems:,} problems.\n{describe_boundary(c)}")
+    logger.info(f"The curves {crossing}, on {c.problems:,} problems.\n{describe_boundary(c)}")
 
 
 def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:

@@ -1,11 +1,11 @@
 """`outrider data`."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.config import DataConfig
-from outrider.console import Display
+from outrider.config.commands import DataConfig
 from outrider.data.clean_rows import clean_row
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, read_problems, read_split, row_list
@@ -15,17 +15,18 @@ from outrider.data.prompts import PromptBuilder
 from outrider.data.splits import NoTrainingSplit
 from outrider.storage import check_new_file, write_rows
 
+logger = logging.getLogger(__name__)
+
 MOST_MEASURED = 5000
 ROWS_NAMED = 50
 
 
 def show_data(config: DataConfig) -> LoadedDataset:
-    display = Display(config.quiet)
     check_new_file(config.out)
     try:
         tables = read_split(config.data, "train", config)
     except NoTrainingSplit as refusal:
-        display.warn(f"It is read as for an evaluation. {refusal}")
+        logger.warning(f"It is read as for an evaluation. {refusal}")
         tables = read_split(config.data, "test", config)
     reading = read_problems("data", tables, config)
     builder = PromptBuilder(config)
@@ -37,30 +38,30 @@ def show_data(config: DataConfig) -> LoadedDataset:
         ProblemSet(reading, builder, model.context_length)  # which leaves out what is too long
 
     for layout in reading.layouts:
-        display.say(f"{layout.table.name}: {len(layout.table.rows):,} rows")
+        logger.info(f"{layout.table.name}: {len(layout.table.rows):,} rows")
         for role, source in layout.describe().items():
-            display.say(f"  {role:<11}{source}")
+            logger.info(f"  {role:<11}{source}")
     for note in reading.notes(ROWS_NAMED):
-        display.warn(note)
+        logger.warning(note)
     reading.require_items()
     first = reading.items[0]
-    display.say(f"\n{len(reading.items):,} problems. {_lengths(reading.items, builder)}")
-    display.say(f"\nThe first, from row {first.number}:\n{builder.render(first)}")
+    logger.info(f"\n{len(reading.items):,} problems. {_lengths(reading.items, builder)}")
+    logger.info(f"\nThe first, from row {first.number}:\n{builder.render(first)}")
     expected = (
         f"{first.checks.count} ({first.checks.kind})" if first.domain == "code" else first.answer
     )
-    display.say(f"\nIts {'tests' if first.domain == 'code' else 'answer'}: {expected}")
+    logger.info(f"\nIts {'tests' if first.domain == 'code' else 'answer'}: {expected}")
 
     for table in read_split(config.eval_data, "test", config):
         held_out = read_problems(table.name, [table], config).items
         seen = [item.number for item in overlap(held_out, reading.items).held_out]
         rows = f" ({row_list(seen, ROWS_NAMED)})" if seen else ""
-        display.say(
+        logger.info(
             f"\nOverlap: {len(seen):,} of the {len(held_out):,} problems of {table.name}{rows}."
         )
     if config.out:
         write_rows(config.out, map(clean_row, reading.items))
-        display.say(f"\nWrote them to {config.out}")
+        logger.info(f"\nWrote them to {config.out}")
     return reading
 
 

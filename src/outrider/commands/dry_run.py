@@ -1,41 +1,45 @@
 """`outrider train --dry-run`."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import psutil
 import torch
 
-from outrider.config import TrainConfig
-from outrider.console import Display
+from outrider import console
+from outrider.commands.sizing import Machine, Sizing
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.models.hardware import DTYPES, Hardware
-from outrider.models.sizing import Machine, Sizing
 from outrider.runs.folder import Run, RunFolder
 from outrider.training.preparation import prepare
+
+logger = logging.getLogger(__name__)
 
 USABLE = 0.92
 """Of a device's memory; an allocator wastes the rest."""
 
 
 def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
-    display = Display(config.quiet)
     folder.check(config)
-    method, runtime, _, _ = prepare(config, folder, display)
+    method, runtime, _, _ = prepare(config)
     runtime.rewards.close()
     machine, sizing = (
         _machine(config, runtime.hardware),
         Sizing(runtime.source, config, runtime.longest),
     )
     base = any(part.needs_base for part in method.parts.values())
-    display.say(f"{config.method} on {len(runtime.training):,} problems\n{method.describe()}")
+    logger.info(
+        f"{config.method} on {len(runtime.problem_sets[0]):,} problems\n{method.describe()}"
+    )
 
     first = config.prompts_per_step * config.group_size
     most = float(first)
     for part in method.parts.values():
         most *= part.most_rollouts(config.group_size) / config.group_size
     rollouts = f"{first:,}" if most == first else f"up to {most:,.0f}"
-    display.say(
+    logger.info(
         f"\nA step has {rollouts} rollouts, and so at most {most * config.max_new_tokens:,.0f} "
         f"generated tokens. The longest sequence has {runtime.longest:,}.\n"
         f"{sizing.parameters / 1e9:.2f}B parameters on {machine.ranks} × {machine.bytes / 1e9:.0f} "
@@ -46,7 +50,7 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
         items["total"] = sum(items.values())
     names = sorted({n: n for items in stages.values() for n in items}, key="total".__eq__)
     rows = [[n, *(f"{s[n] / 1e9:.1f}" if s.get(n) else "" for s in stages.values())] for n in names]
-    display.table(["GB", *stages], [row for row in rows if any(row[1:])])
+    console.table(["GB", *stages], [row for row in rows if any(row[1:])])
 
     def fits(config: TrainConfig, machine: Machine) -> bool:
         return sizing.peak(config, machine, base) <= USABLE * machine.bytes
@@ -58,7 +62,7 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
                 cures[kind] = text
         advice = f"It would with {'; or '.join(cures.values())}."
         raise InputError(f"This run will not fit. {advice if cures else 'Use a smaller --model.'}")
-    display.say("It fits. Nothing was written.")
+    logger.info("It fits. Nothing was written.")
     return Run(folder.path, folder.model, [], [])
 
 

@@ -1,12 +1,12 @@
 """`outrider export`."""
 
+import logging
 from pathlib import Path
 
 import torch
-import transformers
 
-from outrider.config import ExportConfig, LoraConfig
-from outrider.console import Display
+from outrider.config.commands import ExportConfig
+from outrider.config.training import LoraConfig
 from outrider.errors import InputError
 from outrider.models.hardware import DTYPES, Hardware
 from outrider.models.policy import CPU, Policy
@@ -15,6 +15,8 @@ from outrider.runs.checkpoints import PROGRESS_FILE, damage
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
 from outrider.storage import check_new_file, whole_folder
+
+logger = logging.getLogger(__name__)
 
 
 def export_checkpoint(config: ExportConfig) -> Path:
@@ -31,7 +33,6 @@ def export_checkpoint(config: ExportConfig) -> Path:
     base = inspect_model(config.base_model or settings["model"], revision)
     if settings["lora"]["rank"]:
         check_base(run, base.name, base.fingerprint(), "--base-model")
-    transformers.logging.disable_progress_bar()
     policy = Policy.load(
         base,
         Hardware(CPU, torch.float32),
@@ -42,5 +43,5 @@ def export_checkpoint(config: ExportConfig) -> Path:
     )
     with whole_folder(config.out) as staging:
         policy.save_whole(staging, DTYPES[config.precision])
-    Display(quiet=False).say(f"The model of {checkpoint} is in {config.out}")
+    logger.info(f"The model of {checkpoint} is in {config.out}")
     return config.out

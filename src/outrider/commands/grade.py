@@ -1,11 +1,11 @@
 """`outrider grade`."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from contextlib import closing
 
-from outrider.config import GradeConfig
-from outrider.console import Display
+from outrider.config.commands import GradeConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, read_tables
 from outrider.data.files import Row
@@ -14,11 +14,12 @@ from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Grade
 from outrider.storage import check_new_file, write_rows
 
+logger = logging.getLogger(__name__)
+
 UNSCORED = {"correct": False, "verdict": "unscored", "error_class": None, "reward": None}
 
 
 def grade_responses(config: GradeConfig) -> list[Row]:
-    display = Display(config.quiet)
     check_new_file(config.out)
     problems = Problems(config.data, config) if config.data else None
     tables = read_tables(config.responses, "test", config, config.response_column)
@@ -32,7 +33,7 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         for problem in [unread_problem(each.item)]
         for text, finished in zip(each.texts, each.finished, strict=True)
     ]
-    with closing(Rewards.for_items(config, items, display)) as rewards:
+    with closing(Rewards.for_items(config, items)) as rewards:
         grades = iter(rewards.grade(attempts) if attempts else [])
         judged = rewards.settle()
 
@@ -55,13 +56,13 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         theirs = {f"{key}_before": each.row[key] for key in added if key in each.row}
         rows.append({**each.row, **theirs, **added})
     for note in LoadedDataset("", [], left_out=ungraded).notes(verb="could not grade"):
-        display.warn(note)
+        logger.warning(note)
     total = counts.total()
     shares = (
         f"{verdict.replace('_', ' ')} {n:,} ({n / total:.1%})"
         for verdict, n in counts.most_common()
     )
-    display.say(f"{total:,} responses: {', '.join(shares)}")
+    logger.info(f"{total:,} responses: {', '.join(shares)}")
     if config.out:
         write_rows(config.out, rows)
     return rows

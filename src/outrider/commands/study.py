@@ -10,17 +10,16 @@ import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
-from outrider.config import StudyConfig
+from outrider.config.commands import StudyConfig
 from outrider.config.secrets import split_secrets
-from outrider.console import Display
+from outrider.config.values import Values
 from outrider.errors import InputError
-from outrider.runs.settings import Values
 from outrider.storage import FORMAT_VERSION, read_toml, write_whole
 from outrider.study.jobs import Job
 from outrider.study.page import write_study
 from outrider.study.plan import Design, Entry, read_plan
 from outrider.study.results import level_of, merit, read_course, standing, summary
-from outrider.study.workers import Workers
+from outrider.study.runner import JobRunner
 from outrider.training.interrupts import Interrupts
 
 STUDY_FILE, SUMMARY_FILE = "study.toml", "summary.json"
@@ -28,21 +27,21 @@ BEGUN_FILE = "begun-in-format"
 
 
 def run_study(config: StudyConfig) -> list[dict[str, Any]]:
-    (path,), out, display = config.study, config.out, Display(config.quiet)
+    (path,), out = config.study, config.out
     design, entries = read_plan(path)
     if any(out.glob("[!.]*")) and not (out / STUDY_FILE).is_file():
         raise InputError(f"{out} is not empty. Choose another --out.")
     try:
         with FileLock(out / ".lock", timeout=0), Interrupts():
             in_format_1 = _store_design(path, out)
-            with closing(Workers(out, config.workers, display)) as workers:
+            with closing(JobRunner(out, config.workers)) as workers:
                 rows = [
                     {"task": task, "format_version": FORMAT_VERSION} | row
                     for task in design.tasks
                     for row in _Contest(design, task, entries, workers, in_format_1).rows()
                 ]
             write_whole(out / SUMMARY_FILE, json.dumps(rows))
-            write_study(rows, out, display)
+            write_study(rows, out)
     except Timeout as error:
         raise InputError(f"Another study is writing to {out}.") from error
     if failed := [f"{row['method']} {row['failure']}" for row in rows if "failure" in row]:
@@ -64,7 +63,7 @@ class _Contest:
     """The methods on one task. One that fails drops out, unless it is the baseline."""
 
     def __init__(
-        self, design: Design, task: str, entries: list[Entry], workers: Workers, in_format_1: bool
+        self, design: Design, task: str, entries: list[Entry], workers: JobRunner, in_format_1: bool
     ) -> None:
         self.entries = {entry.method: entry for entry in entries if entry.task == task}
         self.baseline, self.share = self.entries[design.baseline or ""], design.level

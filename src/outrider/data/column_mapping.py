@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.data import choices, code_tasks, columns, references
 from outrider.data.columns import cell, find, matching, missing
 from outrider.data.files import Row

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.data import code_tasks, columns, splits
 from outrider.data.column_mapping import ColumnMapping, RawExample, is_ignored
 from outrider.data.sources import Table, read_source

@@ -44,7 +44,11 @@ def read_file(path: Path, split: str, known_columns: Collection[str]) -> Rows:
                 table = pyarrow.parquet.read_table(pyarrow.BufferReader(file.read()))
                 return dict(enumerate(table.to_pylist(), 1))
             if suffix in (".csv", ".tsv"):
-                return _sheet(path, file.read().decode("utf-8-sig"), known_columns)
+                limit = csv.field_size_limit(sys.maxsize)
+                try:
+                    return _sheet(path, file.read().decode("utf-8-sig"), known_columns)
+                finally:
+                    csv.field_size_limit(limit)
             return _json(path, io.TextIOWrapper(file, "utf-8-sig"), split, known_columns)
     except UnicodeDecodeError as error:
         with _opened(path) as file:
@@ -142,7 +146,6 @@ def _document(path: Path, value: Any, split: str, known_columns: Collection[str]
 
 def _sheet(path: Path, text: str, known_columns: Collection[str]) -> Rows:
     """Every cell stays text, so 025 and 1/2 are what the user typed."""
-    csv.field_size_limit(sys.maxsize)
     delimiter, header_row = _header(path, text, known_columns)
     records = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     rows: Rows = {}

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.data.files import Row
 from outrider.errors import InputError
 from outrider.rewards.gym import PRELUDE, GymEntry, grade_of, score

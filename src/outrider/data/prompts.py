@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from outrider.config import PromptConfig
+from outrider.config.grading import PromptConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.prompt_columns import template_variables, without
 from outrider.errors import InputError

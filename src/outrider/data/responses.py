@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outrider import fingerprints
-from outrider.config import ResponsesConfig
+from outrider.config.grading import ResponsesConfig
 from outrider.data import code_tasks, columns
 from outrider.data.column_mapping import ColumnMapping, RawExample, prompt_of, text_of
 from outrider.data.columns import cell, find, missing

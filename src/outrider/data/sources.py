@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.data.files import SUFFIXES, Rows, format_of, read_file
 from outrider.data.splits import NoTrainingSplit, files_of_split, splits_named
 from outrider.data.tasks import read_task

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.data.files import Row
 from outrider.errors import InputError, did_you_mean
 from outrider.lab import countdown, splits, sums, word_problems

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from outrider.config import EvalConfig, Protocol, SamplingConfig, TrainConfig
+from outrider.config.commands import EvalConfig
+from outrider.config.engine import RunConfig
+from outrider.config.sampling import SamplingParams, SetOverrides
+from outrider.config.training import TrainConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.columns import cell, find
 from outrider.data.dataset import LoadedDataset, read_problems, read_split
 from outrider.data.files import Rows
 from outrider.data.sources import Table
 from outrider.errors import InputError, did_you_mean
-from outrider.runs.settings import plain_values
 
 PROMPTING = (
     "instruction",
@@ -29,34 +31,38 @@ PROMPTING = (
 class EvalSet:
     name: str
     reading: LoadedDataset
-    protocol: Protocol
+    params: SamplingParams
     sources: list[Table] = field(default_factory=list)
     """The tables that it was taken from, whole."""
     all_items: list[RawExample] = field(default_factory=list)
     """With those past the limit."""
     caveats: list[str] = field(default_factory=list)
 
-    def conditions(self, config: SamplingConfig) -> dict[str, Any]:
-        values = plain_values(config)
-        prompting = {key: values.get(key) for key in PROMPTING}
-        return self.protocol.model_dump(exclude={"samples", "limit"}) | prompting
+    def all_caveats(self) -> list[str]:
+        """Whatever qualifies a result on this set, the rows that were left out included."""
+        return [*self.caveats, *self.reading.caveats()]
+
+    def conditions(self, config: RunConfig) -> dict[str, Any]:
+        prompting = {key: getattr(config, key) for key in PROMPTING}
+        prompting["template_options"] = config.template_options or None
+        return self.params.model_dump(exclude={"samples", "limit"}) | prompting
 
 
 def training_sets(config: TrainConfig) -> list[EvalSet]:
-    usual = {name: getattr(config, f"eval_{name}") for name in Protocol.model_fields}
+    usual = {name: getattr(config, f"eval_{name}") for name in SamplingParams.model_fields}
     for name in "temperature", "max_new_tokens":
         usual[name] = getattr(config, name) if usual[name] is None else usual[name]
-    return _read(config.eval_data, config, [Protocol(**usual)])
+    return _read(config.eval_data, config, [SamplingParams(**usual)])
 
 
 def evaluation_sets(config: EvalConfig) -> list[EvalSet]:
-    usual = {name: getattr(config, name) for name in Protocol.model_fields}
+    usual = {name: getattr(config, name) for name in SamplingParams.model_fields}
     temperatures = dict.fromkeys(config.temperature)
-    protocols = [Protocol.model_validate(usual | {"temperature": t}) for t in temperatures]
-    return _read(config.data, config, protocols)
+    choices = [SamplingParams.model_validate(usual | {"temperature": t}) for t in temperatures]
+    return _read(config.data, config, choices)
 
 
-def split(table: Table, config: SamplingConfig) -> dict[str, Table]:
+def split(table: Table, config: RunConfig) -> dict[str, Table]:
     """By the value of `--split-by`, if the table has several."""
     named = config.split_by if config.split_by not in ("", "data_source") else None
     column = find(table, [[config.split_by]], named)
@@ -69,7 +75,7 @@ def split(table: Table, config: SamplingConfig) -> dict[str, Table]:
     return {name: replace(table, rows=rows) for name, rows in parts.items()}
 
 
-def _read(sources: Sequence[Any], config: SamplingConfig, usual: list[Protocol]) -> list[EvalSet]:
+def _read(sources: Sequence[Any], config: RunConfig, usual: list[SamplingParams]) -> list[EvalSet]:
     named: dict[str, list[Table]] = {}
     whole: dict[str, list[Table]] = {}
     for source in sources:
@@ -82,7 +88,7 @@ def _read(sources: Sequence[Any], config: SamplingConfig, usual: list[Protocol])
             unique = f"{name}-{len(named) + 1}" if name in named else name
             named[unique], whole[unique] = tables, origins[name]
     keys = {name: _as_key(name) for name in named}
-    own = {_as_key(name): protocol for name, protocol in config.sets.items()}
+    own = {_as_key(name): params for name, params in config.sets.items()}
     for key in own.keys() - keys.values():
         known = f"{did_you_mean(key, keys.values())} The sets are {', '.join(keys.values())}."
         raise InputError(f"--sets.{key}: there is no such evaluation set.{known}")
@@ -91,11 +97,11 @@ def _read(sources: Sequence[Any], config: SamplingConfig, usual: list[Protocol])
     for name, tables in named.items():
         reading = read_problems(name, tables, config)
         reading.require_items()
-        changes = own.get(keys[name], Protocol()).model_dump(exclude_none=True)
-        for protocol in (each.model_copy(update=changes) for each in usual):
-            label = f"{name} T={protocol.temperature:g}" if len(usual) > 1 else name
-            limited = replace(reading, items=reading.items[: protocol.limit])
-            sets[label] = EvalSet(label, limited, protocol, whole[name], reading.items)
+        changes = own.get(keys[name], SetOverrides()).model_dump(exclude_none=True)
+        for params in (each.model_copy(update=changes) for each in usual):
+            label = f"{name} T={params.temperature:g}" if len(usual) > 1 else name
+            limited = replace(reading, items=reading.items[: params.limit])
+            sets[label] = EvalSet(label, limited, params, whole[name], reading.items)
     return list(sets.values())
 
 

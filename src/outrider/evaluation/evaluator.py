@@ -1,42 +1,41 @@
-"""Filling an evaluation: reuse the samples that still hold, ask for the rest, and grade them."""
+"""Making an evaluation: reuse the samples that still hold, ask for the rest, and grade them."""
 
+import logging
 import statistics
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
-from outrider import distributed, fingerprints, storage
-from outrider.config import SamplingConfig, TrainConfig
-from outrider.console import Display
+from outrider import console, distributed, fingerprints, storage
+from outrider.config.engine import RunConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.responses import ScoreReader
 from outrider.errors import InputError
 from outrider.evaluation.counts import ProblemCounts, content_keys
 from outrider.evaluation.eval_sets import EvalSet
 from outrider.evaluation.evaluation import Evaluation
-from outrider.evaluation.samples import Row, SampleFile, group_row, stored_attempts
+from outrider.evaluation.samples import Row, SampleFile, rollouts_row, stored_attempts
+from outrider.inference.base import derive_seeds
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt
-from outrider.rollouts.step import graded, seeds
-from outrider.runs.folder import RunFolder
-from outrider.types import Group, Ints, Problem
+from outrider.rollouts.generator import Respond, Responses, RolloutGenerator, RolloutJob
+from outrider.types import Problem, Rollout
+
+logger = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    from outrider.rollouts.runtime import Runtime
 
 EVALUATION = 1
 """Evaluations draw on random numbers of their own, so that they do not change a run."""
 SAVE_SECONDS, SAVE_ROLLOUTS = 5.0, 8192
 VOTING_DOMAINS = {"math", "choice", "text"}
-Arrivals = Iterable[tuple[int, list[Attempt]]]
-Respond = Callable[[dict[int, Ints]], Arrivals]
-"""From seeds by the problem's place in its set, to as many attempts for each, in any order."""
 
 
 class Responder(NamedTuple):
-    """A model or a server, as it stands before one set of problems."""
+    """A model or a server, together with the problems of one set as it will read them."""
 
     respond: Respond
     problems: Sequence[Problem]
@@ -47,72 +46,104 @@ class Responder(NamedTuple):
     caveats: Sequence[str] = ()
     """It may add to them as it responds."""
 
+    @classmethod
+    def of_model(
+        cls, runtime: "Runtime", problems: Sequence[Problem], weights: str, model: str
+    ) -> "Responder":
+        """The responder of the model whose weights the runtime's sampler has."""
+        ends, identity = sorted(runtime.source.end_tokens), {"weights": weights, "model": model}
+        return cls(
+            runtime.respond, problems, lambda place: (problems[place].tokens, ends), identity
+        )
+
 
 @dataclass
 class Evaluator:
-    """Makes one evaluation. Each stored row says what sampled it and what graded it."""
+    """Makes one evaluation. Each row that it stores says what sampled it and what graded it."""
 
-    config: SamplingConfig
-    folder: RunFolder
+    config: RunConfig
     rewards: Rewards | ScoreReader
-    display: Display
     file: SampleFile
     items: Sequence[RawExample]
-    on_accepted: Callable[[], None] = field(default=lambda: None)
-    """Called once the stored samples are known to be of this evaluation."""
 
-    @cached_property
-    def keys(self) -> list[str]:
-        return content_keys(item.text for item in self.items)
+    def __post_init__(self) -> None:
+        self.keys = content_keys(item.text for item in self.items)
+        self.places = {key: place for place, key in enumerate(self.keys)}
+        self.by_function = isinstance(self.rewards, Rewards) and bool(self.rewards.functions)
+        self.generator = RolloutGenerator(
+            self.rewards, self.config.team, SAVE_ROLLOUTS, SAVE_SECONDS
+        )
 
-    @cached_property
-    def places(self) -> dict[str, int]:
-        return {key: place for place, key in enumerate(self.keys)}
+    def evaluate(
+        self,
+        eval_set: EvalSet,
+        step: int,
+        responder: Responder,
+        on_accepted: Callable[[], None] | None = None,
+    ) -> Evaluation:
+        """Sample what the file lacks, and count all of it.
 
-    @property
-    def by_function(self) -> bool:
-        return isinstance(self.rewards, Rewards) and bool(self.rewards.functions)
-
-    def evaluate(self, eval_set: EvalSet, step: int, responder: Responder) -> Evaluation:
-        conditions, wanted = eval_set.conditions(self.config), eval_set.protocol.samples or 0
+        Stored samples of another model or prompt are refused, and `on_accepted` is called if there
+        are none. Without `on_accepted` they are discarded.
+        """
+        conditions, wanted = eval_set.conditions(self.config), eval_set.params.samples
 
         def origin(place: int) -> Row:
             asked = fingerprints.of_data(responder.prompt(place), conditions, self.config.seed)
             caveats = {"caveats": list(responder.caveats)} if responder.caveats else {}
             return responder.identity | {"asked": asked} | caveats
 
-        stored, stale = self._stored(origin)
-        self.on_accepted()
+        stored, stale = self._stored(origin, may_discard=not on_accepted)
+        if on_accepted:
+            on_accepted()
         if stale:
-            self._regrade(responder.problems)
+            self.regrade(responder.problems)
         if stored:
             again = ", and graded them again" if stale else ""
-            self.display.say(f"{eval_set.name}: reused {stored.total():,} stored samples{again}")
-        missing = {}
+            logger.info(f"{eval_set.name}: reused {stored.total():,} stored samples{again}")
+        queue = deque[RolloutJob]()
         for place, key in enumerate(self.keys):
             if stored[key] < wanted:
-                stream = EVALUATION, step % 2**32, crc32(key.encode())
-                missing[place] = seeds(self.config.seed, stream, wanted)[stored[key] :]
-        if missing:
-            total = sum(map(len, missing.values()))
-            with self.display.activity(f"evaluating {eval_set.name}", total):
-                if distributed.world_size() == 1:
-                    self.store(responder.respond(missing), origin)
-                else:
-                    self._spread(missing, responder.respond, origin)
-        caveats = [*eval_set.caveats, *eval_set.reading.caveats()]
-        return self.conclude(eval_set.name, step, conditions, caveats)
+                stream, problem = (
+                    (EVALUATION, step % 2**32, crc32(key.encode())),
+                    responder.problems[place],
+                )
+                seeds = derive_seeds(self.config.seed, stream, wanted)[stored[key] :]
+                queue.append(RolloutJob(problem.tokens, seeds, problem, (place,)))
+        with console.activity(f"evaluating {eval_set.name}", sum(len(job.seeds) for job in queue)):
+            for batch in self.generator.run(responder.respond, queue):
+                rows = (self._row(place, origin(place), each) for (place,), each in batch.items())
+                distributed.once(self.file.append)(rows)
+        return self.conclude(eval_set.name, step, conditions, eval_set.all_caveats())
 
-    def regrade(self, eval_set: EvalSet, step: int, problems: Sequence[Problem]) -> None:
-        """A finished evaluation, from its stored text."""
-        self._regrade(problems)
-        caveats = [*eval_set.caveats, *eval_set.reading.caveats()]
-        self.conclude(eval_set.name, step, eval_set.conditions(self.config), caveats)
-
-    def store(self, arrivals: Arrivals, origin: Callable[[int], Row]) -> None:
-        for rows in self._rows(arrivals, origin):
-            self.file.append(rows)
+    def store(self, responses: Iterable[list[Attempt]]) -> None:
+        """Grade and store responses that exist already, given for each problem in turn."""
+        numbered = (((place,), attempts, False) for place, attempts in enumerate(responses))
+        for batch in self.generator.grade(numbered):
+            self.file.append(self._row(p, {"weights": ""}, each) for (p,), each in batch.items())
             self.rewards.settle()
+
+    def regrade(self, problems: Sequence[Problem]) -> None:
+        """Grade the stored text again."""
+        waiting: dict[int, Row] = {}
+
+        def responses() -> Responses:
+            for number, row in enumerate(self.file.rows()):
+                waiting[number] = row
+                yield (number,), stored_attempts(row, problems[self.places[row["key"]]]), False
+
+        def renewed() -> Iterator[Row]:
+            for batch in self.generator.grade(responses()):
+                for (number,), rollouts in batch.items():
+                    old = waiting.pop(number)
+                    new = self._row(self.places[old["key"]], {}, rollouts)
+                    for rollout, earlier in zip(new["rollouts"], old["rollouts"], strict=True):
+                        rollout |= {k: earlier[k] for k in ("tokens", "ids") if k in earlier}
+                    yield old | new
+
+        with console.activity("grading stored samples"):
+            distributed.once(storage.write_rows)(self.file.path, renewed())
+        self.rewards.settle()
 
     @distributed.once
     def conclude(
@@ -132,11 +163,10 @@ class Evaluator:
         )
         if not rule.by_built_in:
             evaluation = replace(evaluation, no_answer=None)
-        self.folder.record_evaluation(evaluation)
         return evaluation
 
     @distributed.once
-    def _stored(self, origin: Callable[[int], Row]) -> tuple[Counter[str], bool]:
+    def _stored(self, origin: Callable[[int], Row], may_discard: bool) -> tuple[Counter[str], bool]:
         """How many samples each problem has, and whether they must be graded again."""
         counts = Counter[str]()
         # What a function reads from files or servers cannot be seen, so its verdicts on a
@@ -144,7 +174,7 @@ class Evaluator:
         stale = self.rewards.rule.reopened or (self.by_function and bool(self.file.tally().keys))
         for row in self.file.rows():
             if change := self._other_origin(row, origin):
-                if not isinstance(self.config, TrainConfig):
+                if not may_discard:
                     raise InputError(
                         f"Cannot add to {self.file.path}: the {change} changed. "
                         f"Choose another --out."
@@ -179,67 +209,11 @@ class Evaluator:
             "columns": fingerprints.of_row(item.columns) if self.by_function else None,
         }
 
-    def _regrade(self, problems: Sequence[Problem]) -> None:
-        def renewed() -> Iterator[Row]:
-            waiting: deque[Row] = deque()
-
-            def arrivals() -> Arrivals:
-                for row in self.file.rows():
-                    waiting.append(row)
-                    place = self.places[row["key"]]
-                    yield place, stored_attempts(row, problems[place])
-
-            for new in chain.from_iterable(self._rows(arrivals(), lambda _: {})):
-                old = waiting.popleft()
-                for rollout, earlier in zip(new["rollouts"], old["rollouts"], strict=True):
-                    rollout |= {key: earlier[key] for key in ("tokens", "ids") if key in earlier}
-                yield old | new
-
-        with self.display.activity("grading stored samples"):
-            distributed.once(storage.write_rows)(self.file.path, renewed())
-        self.rewards.settle()
-
-    def _spread(
-        self, seeds: dict[int, Ints], respond: Respond, origin: Callable[[int], Row]
-    ) -> None:
-        """In waves, after each of which the first rank stores what all have sampled."""
-        team, places = self.config.team, list(seeds)
-        size = max(1, SAVE_ROLLOUTS // len(seeds[places[0]])) * distributed.world_size()
-        for wave in (places[start : start + size] for start in range(0, len(places), size)):
-            ours = distributed.share(wave, [len(seeds[place]) for place in wave], team)
-            arrivals = respond({place: seeds[place] for place in ours})
-            turns = islice(arrivals, distributed.rank() % team, None, team)
-            ours_graded = chain.from_iterable(self._rows(turns, origin))
-            rows: list[list[Row]] = distributed.each(partial(list, ours_graded))
-            distributed.once(self.file.append)(chain.from_iterable(rows))
-            self.rewards.settle()
-
-    def _rows(self, arrivals: Arrivals, origin: Callable[[int], Row]) -> Iterator[list[Row]]:
-        for batch in self._batches(arrivals):
-            rollouts = graded([attempts for _, attempts in batch], self.rewards)
-            yield [
-                {"key": self.keys[place]}
-                | origin(place)
-                | self._grading(place)
-                | group_row(Group(attempts[0].problem, each), with_ids=self.by_function)
-                for (place, attempts), each in zip(batch, rollouts, strict=True)
-            ]
-
-    def _batches(self, arrivals: Arrivals) -> Iterator[list[tuple[int, list[Attempt]]]]:
-        batch, size, began = [], 0, time.monotonic()
-        try:
-            for place, attempts in arrivals:
-                self.rewards.begin(attempts)
-                self.display.add_rollouts(len(attempts))
-                batch.append((place, attempts))
-                size += len(attempts)
-                if size >= SAVE_ROLLOUTS or time.monotonic() - began > SAVE_SECONDS:
-                    yield batch
-                    batch, size, began = [], 0, time.monotonic()
-        except (Exception, KeyboardInterrupt):
-            yield batch  # what has been paid for is kept
-            raise
-        yield batch
+    def _row(self, place: int, origin: Row, rollouts: list[Rollout]) -> Row:
+        content = rollouts_row(
+            self.items[place].prompt, self.items[place].answer, rollouts, self.by_function
+        )
+        return {"key": self.keys[place]} | origin | self._grading(place) | content
 
 
 def _caveats_of(tally: ProblemCounts) -> Iterator[str]:

@@ -15,17 +15,19 @@ from outrider import storage
 from outrider.errors import InputError
 from outrider.evaluation.counts import ProblemCounts, answer_fingerprint
 from outrider.rewards.verifier import Attempt
-from outrider.types import Completion, Group, Ints, Problem, Rollout
+from outrider.types import Completion, Ints, Problem, Rollout
 
 Row = dict[str, Any]
 
 
-def group_row(group: Group, with_ids: bool = False) -> Row:
+def rollouts_row(
+    prompt: Any, answer: str | None, rollouts: list[Rollout], with_ids: bool = False
+) -> Row:
     """The token ids are for a reward function that may have to grade the rollouts again."""
-    rollouts = [
+    entries = [
         {
             "text": rollout.text,
-            "tokens": len(rollout.tokens) or None,
+            "tokens": rollout.length or None,
             "finished": rollout.finished,
             "reward": rollout.reward if math.isfinite(rollout.reward) else None,
             "verdict": _verdict(rollout),
@@ -33,9 +35,9 @@ def group_row(group: Group, with_ids: bool = False) -> Row:
             **({"extras": rollout.extras} if rollout.extras else {}),
             **({"ids": _packed(rollout.tokens)} if with_ids and len(rollout.tokens) else {}),
         }
-        for rollout in group.rollouts + group.unscored
+        for rollout in rollouts
     ]
-    return {"prompt": group.problem.prompt, "answer": group.problem.answer, "rollouts": rollouts}
+    return {"prompt": prompt, "answer": answer, "rollouts": entries}
 
 
 def stored_attempts(row: Row, problem: Problem) -> list[Attempt]:

@@ -1,33 +1,31 @@
-"""What the rollout stage asks of a sampler."""
+"""What the rest of Outrider asks of a sampler, which is any engine that generates tokens."""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from outrider.config.sampling import SamplingParams
 from outrider.inference.stop_strings import StopStrings
 from outrider.types import Completion, Floats, Ints, Metrics
 
+if TYPE_CHECKING:
+    from outrider.models.policy import Policy
 
-class SamplingSettings(NamedTuple):
-    max_new_tokens: int
-    temperature: float
+
+class SamplerSettings(NamedTuple):
+    """The user's sampling settings, with what the model and the hardware add to them."""
+
+    params: SamplingParams
     end_tokens: frozenset[int]
     cache_tokens: int
     concurrent_rollouts: int
-    # For evaluation only: the learner knows nothing of these.
-    top_p: float = 1.0
-    top_k: int = 0
     stops: StopStrings | None = None
 
-    @property
-    def shaping(self) -> tuple[float, float, int]:
-        return self.temperature, self.top_p, self.top_k
-
     def ended(self, tokens: Ints, logprobs: Floats, entropies: Floats) -> Completion:
-        """Up to its first end token or stop string, for samplers that may have gone on."""
+        """The completion up to its first end token or stop string, past which a sampler may go."""
         ends = np.flatnonzero(np.isin(tokens, list(self.end_tokens))).tolist()
         if stops := self.stops:
             ends += [i for i in stops.may_end(tokens) if stops.reached(tokens[: i + 1])]
@@ -37,21 +35,25 @@ class SamplingSettings(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """A request for several completions of one prompt."""
+
     prompt: Ints
     seeds: Ints
-    """One per rollout. A rollout's random numbers depend on nothing else."""
+    """One per completion. A completion's random numbers depend on nothing else."""
 
 
 class Sampler(Protocol):
-    settings: SamplingSettings
-    policy: Any
-    """Both may be changed while it sleeps."""
+    """An engine that takes weights, generates with them, and frees its memory for the learner."""
 
-    def wake(self) -> None:
-        """Read the weights, if it was asleep. Every rank must call it, even one with no job."""
+    def update_weights(self, policy: "Policy", settings: SamplerSettings) -> None:
+        """Load the policy's current weights. Every rank must call it, even one with no job."""
 
-    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        """Yield each job as it finishes. The caller may add jobs to `queue` between yields."""
+    def generate(self, queue: "deque[Any]") -> Iterator[tuple[Any, list[Completion]]]:
+        """Yield each `Job` as it finishes. The caller may add jobs to `queue` between yields."""
 
     def sleep(self) -> Metrics:
-        """Free all memory, and report on the work since waking."""
+        """Free all memory, and report on the work since the weights were loaded."""
+
+
+def derive_seeds(seed: int, key: tuple[int, ...], count: int) -> Ints:
+    return np.random.SeedSequence(seed, spawn_key=key).generate_state(count, np.uint64)

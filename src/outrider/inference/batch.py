@@ -36,7 +36,7 @@ class RunningBatch:
         """The newest token, which the model has not read yet."""
         self.position = np.zeros(count, np.int64)
         self.parent = np.zeros(count, np.int64)
-        """The slot of the token before it. RunningBatch with one parent and one token are identical."""
+        """The slot of the token before it. Lanes with one parent and one token are identical."""
         self.generated = np.zeros(count, np.int64)
         self._tokens = np.zeros((count, max_new_tokens), np.int32)
         self._logprobs = np.zeros((count, max_new_tokens), np.float32)

@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import openai
 
-from outrider.config import EvalConfig, Protocol
+from outrider.config.commands import EvalConfig
+from outrider.config.sampling import SamplingParams
 from outrider.errors import InputError
-from outrider.rollouts.step import seeds as draw_seeds
+from outrider.inference.base import derive_seeds
 from outrider.types import Ints, Messages
 
 MOST_PER_REQUEST = 8
@@ -53,12 +54,12 @@ class Endpoint:
         self.caveats: list[str] = []
 
     def respond(
-        self, jobs: Sequence[tuple[Messages, Ints]], protocol: Protocol
+        self, jobs: Sequence[tuple[Messages, Ints]], params: SamplingParams
     ) -> Iterator[tuple[int, list[Reply]]]:
         """For each prompt, one reply per seed. Jobs come back by number as they finish."""
         threads = ThreadPoolExecutor(self.config.concurrent_requests)
         parts = {
-            threads.submit(self._replies, messages, seeds[i : i + MOST_PER_REQUEST], protocol): n
+            threads.submit(self._replies, messages, seeds[i : i + MOST_PER_REQUEST], params): n
             for n, (messages, seeds) in enumerate(jobs)
             for i in range(0, len(seeds), MOST_PER_REQUEST)
         }
@@ -68,7 +69,7 @@ class Endpoint:
                 number = parts.pop(part)
                 replies.setdefault(number, []).extend(part.result())
                 if len(replies[number]) == len(jobs[number][1]):
-                    self._check_that_it_samples(replies[number], protocol)
+                    self._check_that_it_samples(replies[number], params)
                     yield number, replies.pop(number)
         except BaseException:
             self.closed, self.client.max_retries = True, 0
@@ -77,34 +78,36 @@ class Endpoint:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _check_that_it_samples(self, replies: list[Reply], protocol: Protocol) -> None:
+    def _check_that_it_samples(self, replies: list[Reply], params: SamplingParams) -> None:
         """A greedy server would make pass@k look like pass@1."""
-        if self.seen_to_sample or not protocol.temperature or len(replies) < 2:
+        if self.seen_to_sample or not params.temperature or len(replies) < 2:
             return
         if len(set(replies)) == 1:
-            hot = Protocol(temperature=1.0, top_p=1, max_new_tokens=protocol.max_new_tokens)
+            hot = SamplingParams(temperature=1.0, top_p=1, max_new_tokens=params.max_new_tokens)
             messages = [{"role": "user", "content": "Make up ten odd words."}]
-            if len(set(self._replies(messages, draw_seeds(0, (), 4), hot))) == 1:
+            if len(set(self._replies(messages, derive_seeds(0, (), 4), hot))) == 1:
                 raise self._failure(
                     "its replies are all the same, so it ignores the temperature. For transformers "
                     "serve, set do_sample to true in the model's generation_config.json."
                 )
         self.seen_to_sample = True
 
-    def _replies(self, messages: Messages, seeds: Ints, protocol: Protocol) -> list[Reply]:
+    def _replies(self, messages: Messages, seeds: Ints, params: SamplingParams) -> list[Reply]:
         """Servers may ignore `n` or refuse it, so this asks until it has enough."""
         replies: list[Reply] = []
         while len(replies) < len(seeds) and not self.closed:
             n = min(len(seeds) - len(replies), self.per_request)
             try:
-                replies += self._request(messages, n, int(seeds[len(replies)]) >> 33, protocol)[:n]
+                replies += self._request(messages, n, int(seeds[len(replies)]) >> 33, params)[:n]
             except openai.OpenAIError as error:
                 if n == 1 or getattr(error, "status_code", None) not in (400, 422):
                     raise self._failure(f"{error} {getattr(error, 'body', '') or ''}") from None
                 self.per_request = 1
         return replies
 
-    def _request(self, messages: Messages, n: int, seed: int, protocol: Protocol) -> list[Reply]:
+    def _request(
+        self, messages: Messages, n: int, seed: int, params: SamplingParams
+    ) -> list[Reply]:
         config = self.config
         template = config.template_options | (
             {} if config.thinking is None else {"enable_thinking": config.thinking}
@@ -113,11 +116,11 @@ class Endpoint:
         options: Any = {
             "model": self.model,
             "seed": seed,
-            "temperature": protocol.temperature,
-            "top_p": protocol.top_p,
-            "max_tokens": protocol.max_new_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "max_tokens": params.max_new_tokens,
             **({"n": n} if n > 1 else {}),
-            **({"stop": protocol.stop} if protocol.stop else {}),
+            **({"stop": params.stop} if params.stop else {}),
         }
         create: Any = self.client.chat.completions.create
         if config.chat_template:
@@ -125,9 +128,7 @@ class Endpoint:
         else:
             create = self.client.completions.create
             options["prompt"] = "\n\n".join(message["content"] for message in messages)
-        result = self._in_its_dialect(
-            lambda own: create(**options, extra_body=extra | own), protocol
-        )
+        result = self._in_its_dialect(lambda own: create(**options, extra_body=extra | own), params)
         if not getattr(result, "choices", None):
             raise self._failure(f"its reply holds no completion: {result}")
         return [
@@ -138,9 +139,9 @@ class Endpoint:
             for c in result.choices
         ]
 
-    def _in_its_dialect(self, send: Callable[[dict[str, Any]], Any], protocol: Protocol) -> Any:
+    def _in_its_dialect(self, send: Callable[[dict[str, Any]], Any], params: SamplingParams) -> Any:
         """Until one has been accepted, each is tried in turn."""
-        dialects = _dialects(protocol.top_k or 0)
+        dialects = _dialects(params.top_k or 0)
         if self.dialect is not None:
             if self.dialect == len(dialects):
                 raise self._failure("it takes no --top-k.")

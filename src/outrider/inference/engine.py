@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from outrider.inference.base import Job, SamplingSettings
+from outrider.inference.base import Job, SamplerSettings
 from outrider.inference.batch import RunningBatch, SequenceState
 from outrider.inference.kv_cache import KvCacheAllocator
 from outrider.inference.model_runner import ModelRunner
-from outrider.inference.sampling import draw, uniforms
+from outrider.inference.sampling import sample_tokens, uniforms
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import pack
 from outrider.types import Completion, Ints, Metrics
@@ -26,18 +26,18 @@ REFILL_SHARE = 8
 
 
 class FastSampler:
-    def __init__(self, policy: Policy, settings: SamplingSettings) -> None:
-        self.policy, self.settings = policy, settings
-        self.static_shapes = policy.hardware.cuda
+    """The built-in `Sampler`, for the model families of the fast path."""
+
+    def __init__(self, static_shapes: bool) -> None:
+        self.static_shapes = static_shapes
         self.engine: Engine | None = None
 
-    def wake(self) -> None:
-        if not self.engine:
-            torch.cuda.empty_cache()
-            self.engine = Engine(self.policy, self.settings, self.static_shapes)
+    def update_weights(self, policy: Policy, settings: SamplerSettings) -> None:
+        """Start an engine on the policy's current weights."""
+        self.sleep()
+        self.engine = Engine(policy, settings, self.static_shapes)
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        self.wake()
         assert self.engine
         return self.engine.generate(queue)
 
@@ -52,10 +52,10 @@ class FastSampler:
 class Engine:
     """Lives as long as one set of weights."""
 
-    def __init__(self, policy: Policy, settings: SamplingSettings, static_shapes: bool) -> None:
+    def __init__(self, policy: Policy, settings: SamplerSettings, static_shapes: bool) -> None:
         self.settings = settings
         self.prefill_tokens = 8192 if policy.hardware.cuda else 1024
-        self.lanes = RunningBatch(settings.concurrent_rollouts, settings.max_new_tokens)
+        self.lanes = RunningBatch(settings.concurrent_rollouts, settings.params.max_new_tokens)
         self.slots = KvCacheAllocator(settings.cache_tokens)
         self.decoder = ModelRunner(
             policy, settings.cache_tokens, settings.concurrent_rollouts, static_shapes
@@ -89,7 +89,7 @@ class Engine:
         }
 
     def _admit(self, queue: deque[Job]) -> None:
-        headroom = min(HEADROOM, self.settings.max_new_tokens)
+        headroom = min(HEADROOM, self.settings.params.max_new_tokens)
         needed = headroom * len(self.lanes.tickets)
         admitted, contexts = 0, defaultdict[bytes, list[SequenceState]](list)
         while admitted < len(self.lanes.idle) and (self.waiting or queue):
@@ -123,7 +123,9 @@ class Engine:
     def _start(self, tickets: list[SequenceState], cached: Ints) -> None:
         lanes = self.lanes.enter(tickets, cached)
         self.slots.hold(cached, len(tickets))
-        self.decoder.widen(max(len(t.job.prompt) for t in tickets) + self.settings.max_new_tokens)
+        self.decoder.widen(
+            max(len(t.job.prompt) for t in tickets) + self.settings.params.max_new_tokens
+        )
         self.decoder.begin(lanes, cached)
 
     def _make_room(self) -> None:
@@ -142,7 +144,7 @@ class Engine:
         self.decoder.write(live, lanes.position[live], slots[rows])
         logits = self.decoder.step(lanes.token[leaders], lanes.position[leaders], leaders, slots)
         chances = uniforms(lanes.seed[live], lanes.generated[live])
-        tokens, logprobs, entropies = draw(logits, rows, chances, *self.settings.shaping)
+        tokens, logprobs, entropies = sample_tokens(logits, rows, chances, self.settings.params)
         lanes.advance(live, slots[rows], tokens, logprobs, entropies)
         self.forwarded += len(leaders)
         self.live_per_step.append(len(live))
@@ -151,7 +153,7 @@ class Engine:
         if stops := self.settings.stops:
             for place in stops.may_end(tokens):
                 finished[place] |= stops.reached(lanes.response(live[place]))
-        over = finished | (lanes.generated[live] == self.settings.max_new_tokens)
+        over = finished | (lanes.generated[live] == self.settings.params.max_new_tokens)
         return self._stop(live[over], finished[over].tolist()) if over.any() else []
 
     def _stop(self, lanes: Ints, finished: list[bool]) -> list[SequenceState]:

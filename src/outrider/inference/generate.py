@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from outrider.inference.base import Job, SamplingSettings
-from outrider.inference.sampling import draw, uniforms
+from outrider.inference.base import Job, SamplerSettings
+from outrider.inference.sampling import sample_tokens, uniforms
 from outrider.models.policy import Policy
 from outrider.types import Completion, Floats, Ints, Metrics
 
@@ -17,22 +17,20 @@ from outrider.types import Completion, Floats, Ints, Metrics
 class PlainSampler:
     """A batch holds prompts of one length only, since padding can leak into a recurrent state."""
 
-    def __init__(self, policy: Policy, settings: SamplingSettings) -> None:
-        self.policy, self.settings = policy, settings
-        self.model: PreTrainedModel | None = None
+    model: PreTrainedModel | None = None
 
-    def wake(self) -> None:
-        if self.model is None:
-            self.model, end_tokens = self.policy.for_sampling(), sorted(self.settings.end_tokens)
-            # The checkpoint's own top-k, penalties and the like must not touch the policy.
-            self.model.generation_config = GenerationConfig(
-                max_new_tokens=self.settings.max_new_tokens,
-                eos_token_id=end_tokens or None,
-                pad_token_id=end_tokens[0] if end_tokens else 0,
-            )
+    def update_weights(self, policy: Policy, settings: SamplerSettings) -> None:
+        """Take a copy of the policy for `generate`."""
+        self.model, self.hardware, self.settings = policy.for_sampling(), policy.hardware, settings
+        end_tokens = sorted(settings.end_tokens)
+        # The checkpoint's own top-k, penalties and the like must not touch the policy.
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=settings.params.max_new_tokens,
+            eos_token_id=end_tokens or None,
+            pad_token_id=end_tokens[0] if end_tokens else 0,
+        )
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        self.wake()
         while queue:
             length = len(queue[0].prompt)
             jobs = [job for job in queue if len(job.prompt) == length]
@@ -40,7 +38,7 @@ class PlainSampler:
                 queue.remove(job)
             prompts = np.stack([job.prompt for job in jobs for _ in job.seeds])
             seeds = np.concatenate([job.seeds for job in jobs])
-            fitting = self.settings.cache_tokens // (length + self.settings.max_new_tokens)
+            fitting = self.settings.cache_tokens // (length + self.settings.params.max_new_tokens)
             rows = min(fitting, self.settings.concurrent_rollouts)
             completions = deque[Completion]()
             for start in range(0, len(seeds), rows):
@@ -60,13 +58,13 @@ class PlainSampler:
         def force_our_draw(_: Tensor, logits_BV: Tensor) -> Tensor:
             chances = uniforms(seeds_B, np.full(len(seeds_B), len(steps)))
             rows = np.arange(len(seeds_B))
-            steps.append(draw(logits_BV, rows, chances, *self.settings.shaping))
+            steps.append(sample_tokens(logits_BV, rows, chances, self.settings.params))
             forced = torch.full_like(logits_BV, -torch.inf)
             forced[rows, steps[-1][0]] = 0
             return forced
 
-        ids = torch.as_tensor(prompts_BT, dtype=torch.long, device=self.policy.hardware.device)
-        with self.policy.hardware.autocast():
+        ids = torch.as_tensor(prompts_BT, dtype=torch.long, device=self.hardware.device)
+        with self.hardware.autocast():
             self.model.generate(
                 ids, attention_mask=torch.ones_like(ids), logits_processor=[force_our_draw]
             )

@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider.inference.cuda_graphs import CudaGraphRunner
 from outrider.inference.sparse_attention import SparseAttention
 from outrider.models.attention import Layer, hidden_states, logit_cap, soft_cap
-from outrider.models.budgets import key_value_shape
+from outrider.models.memory import key_value_shape
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import PrefixTree
 from outrider.models.tree_attention import attend_over

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.config.sampling import SamplingParams
 from outrider.errors import Diverged
 from outrider.types import Floats, Ints
 
@@ -20,19 +21,18 @@ def uniforms(seeds: Ints, positions: Ints) -> Floats:
     return ((x ^ (x >> 31)) >> 11) / 2.0**53
 
 
-def draw(
+def sample_tokens(
     logits_BV: Tensor,
     rows_N: Ints,
     uniforms_N: Floats,
-    temperature: float,
-    top_p: float = 1.0,
-    top_k: int = 0,
+    params: SamplingParams,
 ) -> tuple[Ints, Floats, Floats]:
     """One token for each entry of `rows_N`, with its log-prob and that row's entropy.
 
     It inverts the CDF in two levels, first a block of the vocabulary and then a token in it,
     which saves a running sum over the whole vocabulary.
     """
+    temperature, top_p, top_k = params.temperature, params.top_p, params.top_k
     rows = torch.as_tensor(rows_N, device=logits_BV.device)
     logits_BV = logits_BV.float()
     if temperature not in (0, 1):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from outrider import distributed
-from outrider.config import VllmConfig
+from outrider.config.engine import VllmConfig
 from outrider.errors import InputError
-from outrider.inference.base import Job, SamplingSettings
+from outrider.inference.base import Job, SamplerSettings
 from outrider.models.policy import Policy
 from outrider.types import Completion, Metrics
 
@@ -22,16 +22,14 @@ RELOADER = "vllm.model_executor.model_loader.reload.layerwise"
 
 
 class VllmSampler:
-    def __init__(
-        self, policy: Policy, settings: SamplingSettings, config: VllmConfig, longest: int
-    ) -> None:
+    def __init__(self, policy: Policy, config: VllmConfig, longest: int, concurrent: int) -> None:
         # In this process, so that weights pass as tensors and tensor-parallel ranks stay in step.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         import vllm
 
-        self.vllm, self.policy, self.settings = vllm, policy, settings
+        self.vllm = vllm
         self.sleeps, self.awake, self.numbers = policy.hardware.cuda, False, count()
         # On the CPU it keeps a packed copy of a tied output layer, which no reload reaches.
         model = policy.source.config
@@ -57,7 +55,7 @@ class VllmSampler:
             raise InputError(f"--vllm.options cannot set {min(clash)}: training depends on it.")
         usual: dict[str, Any] = {
             "max_model_len": min(longest, policy.source.context_length or longest),
-            "max_num_seqs": settings.concurrent_rollouts,
+            "max_num_seqs": concurrent,
             "enable_prefix_caching": True,
             "revision": policy.source.revision,
             **({"gpu_memory_utilization": config.memory_share} if self.sleeps else {}),
@@ -67,13 +65,16 @@ class VllmSampler:
         if self.sleeps:
             self.llm.sleep(level=2)
 
-    def wake(self) -> None:
-        if self.awake:
-            return
+    def update_weights(self, policy: Policy, settings: SamplerSettings) -> None:
+        """Wake vLLM, and stream the policy's weights into it one tensor at a time."""
+        self.sleep()
+        self.settings = settings
         if self.sleeps:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights()})
+        self.llm.collective_rpc(
+            "reload_weights", kwargs={"weights_iterator": self._weights(policy)}
+        )
         if self.sleeps:
             torch.cuda.empty_cache()
             self.llm.wake_up()
@@ -82,7 +83,6 @@ class VllmSampler:
         self.awake = True
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        self.wake()
         engine = self.llm.llm_engine
         running: dict[str, tuple[Job, int]] = {}
         done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
@@ -105,8 +105,8 @@ class VllmSampler:
         self.awake = False
         return {}
 
-    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, weight in self.policy.weights(self.policy.hardware.dtype):
+    def _weights(self, policy: Policy) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, weight in policy.weights(policy.hardware.dtype):
             yield name, weight
             if self.unties and name.endswith("embed_tokens.weight"):
                 yield "lm_head.weight", weight
@@ -115,10 +115,10 @@ class VllmSampler:
         settings = self.settings
         return self.vllm.SamplingParams(
             seed=seed >> 1,
-            max_tokens=settings.max_new_tokens,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            top_k=settings.top_k,
+            max_tokens=settings.params.max_new_tokens,
+            temperature=settings.params.temperature,
+            top_p=settings.params.top_p,
+            top_k=settings.params.top_k,
             stop_token_ids=sorted(settings.end_tokens),
             logprobs=0,
             detokenize=False,

@@ -1,5 +1,6 @@
 """`--model lab:NAME`: a 0.6M-parameter Llama, taught a task's lessons on first use and cached."""
 
+import logging
 import os
 import random
 from collections.abc import Iterator
@@ -9,15 +10,17 @@ from types import ModuleType
 
 import torch
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from outrider import console
 from outrider.errors import InputError
 from outrider.lab import countdown, sums
 from outrider.lab.splits import BATCH
 from outrider.storage import whole_folder
+from outrider.user_code.process import seeded, without_progress_bars
+
+logger = logging.getLogger(__name__)
 
 LABS = {"countdown": countdown, "sums": sums}
 """A lab's REVISION names its cache folder. Raise it whenever its lessons or training change."""
@@ -25,6 +28,7 @@ STEPS, LEARNING_RATE = 2000, 3e-3
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}:"
 
 
+@without_progress_bars()
 def lab_model(name: str) -> Path:
     if name not in LABS:
         raise InputError(f"There is no lab:{name}. The lab models are lab:{', lab:'.join(LABS)}.")
@@ -32,9 +36,9 @@ def lab_model(name: str) -> Path:
     folder = cache / f"lab-{name}-{LABS[name].REVISION}"
     with FileLock(cache / f".lab-{name}.lock"):  # runs that start together train it once
         if not folder.exists():
-            console = Console(stderr=True, markup=False, soft_wrap=True)
-            console.print(f"Pre-training lab:{name} into {folder}. It takes a few minutes, once.")
-            model, tokenizer = _pretrain(LABS[name], console)
+            logger.warning(f"Pre-training lab:{name} into {folder}. It takes a few minutes, once.")
+            with console.activity("pre-training", STEPS):
+                model, tokenizer = _pretrain(LABS[name])
             with whole_folder(folder) as staging:
                 model.save_pretrained(staging)
                 tokenizer.save_pretrained(staging)
@@ -63,6 +67,7 @@ def _batches(lab: ModuleType, ids: dict[str, int]) -> Iterator[tuple[torch.Tenso
         yield pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=-100)
 
 
+@without_progress_bars()
 def untrained(folder: Path) -> None:
     for each in _new(countdown):
         each.save_pretrained(folder)
@@ -81,13 +86,11 @@ def _new(lab: ModuleType) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    torch.manual_seed(0)
-    return LlamaForCausalLM(config), tokenizer
+    with seeded(0):
+        return LlamaForCausalLM(config), tokenizer
 
 
-def _pretrain(
-    lab: ModuleType, console: Console
-) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
+def _pretrain(lab: ModuleType) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
     model, tokenizer = _new(lab)
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True
@@ -101,7 +104,8 @@ def _pretrain(
         cycle_momentum=False,
     )
     batches = islice(_batches(lab, tokenizer.get_vocab()), STEPS)
-    for tokens, labels in track(batches, "pre-training", STEPS, console=console, transient=True):
+    for tokens, labels in batches:
+        console.advance(1)
         model(input_ids=tokens, labels=labels, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

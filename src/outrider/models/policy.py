@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from outrider import distributed
-from outrider.config import LoraConfig
+from outrider.config.training import LoraConfig
 from outrider.errors import InputError, first_line
 from outrider.models.attention import IMPLEMENTATION
+from outrider.models.folders import SHARDS
 from outrider.models.hardware import Hardware
 from outrider.models.inference_linear import InferenceLinear
 from outrider.models.rounding import rounded
 from outrider.models.source import MERGE_FIRST, ModelSource
-from outrider.runs.series import SHARDS
+from outrider.user_code.process import seeded, without_progress_bars
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -62,16 +63,19 @@ class Policy:
         checkpoint: Path | None = None,
         sharded: bool = False,
         offload: bool = False,
+        seed: int = 0,
     ) -> "Policy":
         lora = lora if lora and lora.rank else None
         full_training = train and not lora
         shards = checkpoint / SHARDS if checkpoint and (checkpoint / SHARDS).is_dir() else None
         checkpoint = None if shards else checkpoint
         dtype = ("auto" if sharded else hardware.master) if full_training else hardware.dtype
-        model = _read(source, checkpoint if full_training else None, dtype, fast)
+        with seeded(seed):
+            model = _read(source, checkpoint if full_training else None, dtype, fast)
         model.to(CPU if sharded else hardware.device).requires_grad_(full_training)
         skeleton = _with_weights(model, {n: p.to("meta") for n, p in model.named_parameters()})
-        adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
+        with seeded(seed):
+            adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
         unrounded = {}
         stored_dtype = getattr(source.config, "dtype", None)
         if lora and train and dtype == torch.bfloat16 != stored_dtype and distributed.is_first():
@@ -94,7 +98,11 @@ class Policy:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def run(self, forward: Callable[[], T]) -> T:
-        return self.root(forward) if self.root else forward()
+        if not self.root:
+            return forward()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view")  # none is changed
+            return self.root(forward)
 
     def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Whole and one at a time, under the names that they have without adapters."""
@@ -151,6 +159,7 @@ class Policy:
         return weight.full_tensor() if self.root else weight
 
     @distributed.once
+    @without_progress_bars()
     def _save(self, model: Any, folder: Path, **options: Any) -> None:
         # transformers loads generation configs that its save_pretrained refuses, such as a
         # temperature without do_sample.
@@ -162,6 +171,7 @@ class Policy:
         self.source.tokenizer.save_pretrained(folder)
 
 
+@without_progress_bars()
 def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) -> PreTrainedModel:
     weights = checkpoint or source.name
     try:

@@ -12,10 +12,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from outrider import distributed
 from outrider.errors import InputError
+from outrider.models.forward_passes import forward_passes
+from outrider.models.hidden_states import HiddenStates
 from outrider.models.policy import Policy
 from outrider.models.source import ModelSource
-from outrider.training.micro_batches import layouts
-from outrider.types import Floats, HiddenStates, Ints
+from outrider.types import Floats, Ints
 
 EMBEDDING_TOKENS = 2048
 
@@ -60,8 +61,8 @@ class ReferenceModel:
         ours = distributed.share(range(len(pairs)), list(map(len, inputs)))
         rows = {}
         with self.active() as frozen, _tapped(frozen.model) as taps:
-            passes = layouts([inputs[i] for i in ours], EMBEDDING_TOKENS, frozen.fast)
-            idle: Any = ([], [], *next(layouts([inputs[0][:1]], 1, frozen.fast))[2:])
+            passes = forward_passes([inputs[i] for i in ours], EMBEDDING_TOKENS, frozen.fast)
+            idle: Any = ([], [], *next(forward_passes([inputs[0][:1]], 1, frozen.fast))[2:])
             for members, paths, _, run in distributed.in_step(passes, lambda: idle):
                 frozen.run(partial(_up_to_the_middle, run, frozen))
                 early, middle = taps["early"], taps["middle"]

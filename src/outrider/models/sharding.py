@@ -16,9 +16,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from outrider import distributed
 from outrider.models.hardware import Hardware
 
-warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view tensor")  # none is changed
-warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process loads alone
-
 
 class Root(nn.Module):
     """Holds what no layer does. That stays whole from a forward pass until its backward pass,
@@ -65,6 +62,9 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path) -> set[str]:
     """Fill those that the folder has, however it was sharded, and return their names."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored = tensors.keys() & reader.read_metadata().state_dict_metadata.keys()
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is disabled"
+        )  # one process loads alone
         dcp.load({name: tensors[name] for name in stored}, storage_reader=reader, no_dist=True)
     return stored

@@ -20,7 +20,7 @@ from transformers.utils.hub import cached_files, extract_commit_hash
 from outrider import distributed, fingerprints
 from outrider.errors import InputError, first_line
 from outrider.lab.pretrain import lab_model
-from outrider.runs.series import ADAPTER_FILE, refuse_shards
+from outrider.models.folders import ADAPTER_FILE, refuse_shards
 from outrider.storage import read_json
 
 FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")

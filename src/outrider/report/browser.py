@@ -7,6 +7,7 @@ from typing import Any
 
 from outrider.evaluation.comparison import pair
 from outrider.evaluation.history import StoredEvaluation
+from outrider.report.methods import shortened
 from outrider.report.run_data import RunData
 from outrider.runs.folder import ROLLOUTS
 from outrider.storage import read_rows
@@ -36,15 +37,6 @@ def browsable(subject: RunData, budget: int) -> list[Entry]:
 def size_in_page(value: Any) -> int:
     text = json.dumps(value)
     return len(text) + 5 * sum(map(text.count, "<>&'"))  # each becomes \u00xx
-
-
-def shortened(text: Any, most: int = LONGEST_TEXT) -> str:
-    if isinstance(text, list):
-        text = "\n\n".join(f"{message['role']}: {message['content']}" for message in text)
-    text, half = str(text), most // 2
-    if len(text) <= most:
-        return text
-    return f"{text[:half]}\n[{len(text) - most:,} characters left out]\n{text[-half:]}"
 
 
 def _by_outcome(

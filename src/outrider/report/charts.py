@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from outrider.algorithms.registry import PARTS
 from outrider.evaluation.comparison import pair
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.history import Trend, comparable
@@ -110,7 +109,7 @@ def of_training(subject: RunData) -> Iterator[Chart]:
 def of_methods(subject: RunData) -> Iterator[Chart]:
     """The parts' own panels, and one for each metric of a user's method or reward."""
     keys = list(dict.fromkeys(key for step in subject.metrics for key in step))
-    panels = {name: PARTS[name].panels for name in subject.parts if name in PARTS}
+    panels = subject.method.panels
     for title, (y, lines) in (panel for each in panels.values() for panel in each.items()):
         named = {
             key: label or key.rpartition("/")[2]

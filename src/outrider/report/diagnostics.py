@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from outrider.report.methods import UNSOLVED_PROBLEMS
 from outrider.types import Metrics
 
 WATCHED = (
     *("cut_off", "no_answer", "all_wrong", "all_correct", "unjudged", "logprob_gap"),
     *("rollouts", "unscored_rollouts", "trained_rollouts", "discarded_updates"),
-    "rehearsal/rehearsed",
+    "rollouts_with_signal",
 )
 WINDOW = 10
 """Means over so many steps are judged, so that one odd step raises no alarm."""
@@ -21,8 +22,8 @@ LARGE_GAP = 0.1
 
 
 class Diagnostics:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings, self.parts = settings, settings["method"].split("+")
+    def __init__(self, settings: Mapping[str, Any], suggestions: Mapping[str, str]) -> None:
+        self.settings, self.suggestions = settings, suggestions
         self.said: set[str] = set()
         self.recent: deque[Metrics] = deque(maxlen=WINDOW)
 
@@ -52,14 +53,15 @@ class Diagnostics:
             finding = f"the reward that gives verdicts did not apply to {m['unjudged']:.0%} of"
             advice = "To use another for those, name both in --verdict-from."
             yield "unjudged", f"{finding} rollouts, which count as not correct. {advice}"
-        fresh = m["trained_rollouts"] - m["rehearsal/rehearsed"]
+        # Format version 1 did not count the rollouts with a signal.
+        fresh = m[
+            "rollouts_with_signal"
+            if "rollouts_with_signal" in self.recent[-1]
+            else "trained_rollouts"
+        ]
         if fresh < LITTLE_SIGNAL * (m["rollouts"] - m["unscored_rollouts"]):
             finding = f"{1 - fresh / m['rollouts']:.0%} of rollouts gave no signal"
             yield "no signal", f"{finding}. {self._cure(m)}"
-        unclassed = all(step["error_entropy"] is None for step in self.recent)
-        if "edas" in self.parts and unclassed and m["all_wrong"]:
-            finding = "edas has nothing to shape, as no wrong rollout has an error class."
-            yield "unclassed", f"{finding} Return `error_class` from --reward."
         if m["discarded_updates"]:
             yield "discarded", "a gradient was not finite and was discarded. Lower --lr."
         if m["logprob_gap"] > LARGE_GAP:
@@ -73,5 +75,6 @@ class Diagnostics:
             return "Most groups get one reward throughout: check --reward, or raise --group-size."
         if m["all_correct"] > m["all_wrong"]:
             return "Most problems are solved every time: use harder --data."
-        other_method = "" if "dars" in self.parts else " or try --method dars"
+        part = self.suggestions.get(UNSOLVED_PROBLEMS)
+        other_method = f" or try --method {part}" if part else ""
         return f"Most problems are never solved: raise --group-size{other_method}, or ease --data."

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -12,12 +13,14 @@ from typing import Any
 import jinja2
 
 from outrider import distributed
-from outrider.console import Display
 from outrider.errors import InputError
-from outrider.report import charts, exhibits
+from outrider.report import charts
 from outrider.report.browser import browsable
+from outrider.report.methods import DescribeMethod
 from outrider.report.run_data import RunData
 from outrider.storage import write_whole
+
+logger = logging.getLogger(__name__)
 
 ASSETS = Path(__file__).with_name("assets")
 MARK = '<meta name="generator" content="Outrider">'
@@ -27,14 +30,14 @@ BROWSER_BYTES = 3_000_000
 
 @distributed.once
 def write_report(
-    paths: Sequence[Path], out: Path | None = None, display: Display | None = None
+    paths: Sequence[Path], describe: DescribeMethod, out: Path | None = None, say: bool = False
 ) -> Path:
     out = out or (paths[0] if len(paths) == 1 else Path()) / "report.html"
     subjects: list[RunData] = []
     common = os.path.commonpath([path.resolve().parent for path in paths])
     for path in paths:
         name = str(path.resolve().relative_to(common))
-        subjects.append(RunData(path, name, subjects[0] if subjects else None))
+        subjects.append(RunData(path, name, subjects[0] if subjects else None, describe))
     runs = [
         {
             "subject": subject,
@@ -44,19 +47,18 @@ def write_report(
                 "Training": drawn(charts.of_training(subject)),
                 "The method": drawn(charts.of_methods(subject)),
             },
-            "exhibits": exhibits.of(subject),
+            "exhibits": subject.method.tables,
             "problems": browsable(subject, BROWSER_BYTES // len(subjects)),
         }
         for subject in subjects
     ]
     together = drawn(charts.across_runs(subjects)) if len(subjects) > 1 else []
-    write_page(out, "report.html", runs=runs, together=together)
-    for subject in subjects if display else ():
-        assert display
+    write_page(out, ASSETS / "report.html", runs=runs, together=together)
+    for subject in subjects if say else ():
         name, meaning, evidence, advice, caveats = subject.conclusion()
-        display.say("\n  ".join([f"{subject.name}: {name}. {meaning}", *evidence, advice]))
+        logger.info("\n  ".join([f"{subject.name}: {name}. {meaning}", *evidence, advice]))
         for caveat in caveats:
-            display.warn(caveat)
+            logger.warning(caveat)
     return out
 
 
@@ -64,21 +66,25 @@ def drawn(found: Iterable[charts.Chart]) -> list[dict[str, Any]]:
     return [vars(chart) for chart in found if chart.traces]
 
 
-def write_page(out: Path, template: str, **values: Any) -> None:
+def write_page(out: Path, template: Path, **values: Any) -> None:
     try:
         if out.exists():
             with out.open("rb") as file:
                 if MARK.encode() not in file.read(1000):
                     raise InputError(f"{out} exists, and is not a report. Choose another --out.")
-        page = _templates().get_template(template).render(scripts=_scripts(), mark=MARK, **values)
+        page = (
+            _templates(template.parent)
+            .get_template(template.name)
+            .render(scripts=_scripts(), mark=MARK, **values)
+        )
         write_whole(out, page.encode(errors="replace").decode())
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
 
 
 @cache
-def _templates() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(ASSETS)
+def _templates(folder: Path) -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader([folder, ASSETS])
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
 
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from outrider.algorithms.registry import PARTS
-from outrider.errors import InputError
 from outrider.evaluation.finding import Name, describe_boundary
 from outrider.evaluation.history import Trend
 from outrider.report.diagnostics import Diagnostics
+from outrider.report.methods import COVERAGE, UNSOLVED_PROBLEMS, DescribeMethod
 from outrider.runs.folder import RunFolder
-from outrider.runs.settings import train_config
 
 WANTED_MARGIN = 0.05
 
@@ -25,13 +23,16 @@ class Conclusion(NamedTuple):
 
 
 class RunData:
-    def __init__(self, path: Path, name: str, baseline: "RunData | None") -> None:
+    def __init__(
+        self, path: Path, name: str, baseline: "RunData | None", describe: DescribeMethod
+    ) -> None:
         folder = RunFolder.existing(path)
         self.path, self.name, self.settings = path, name, folder.settings()
         self.metrics, self.history = folder.metrics(), folder.history()
         self.trends = self.history.trends(baseline.history if baseline else None)
         self.baseline, self.changes = baseline, folder.changes()
         self.parts: list[str] = self.settings["method"].split("+") if self.metrics else []
+        self.method = describe(path, self.parts, self.metrics, self.trends)
 
     @property
     def description(self) -> str:
@@ -126,18 +127,10 @@ class RunData:
             "--verdict-threshold. The stored responses are then graded again.",
         )
 
-    def _could_add(self, part: str) -> bool:
-        built_in = [name for name in self.parts if name in PARTS]  # a report runs no user's code
-        try:
-            train_config(None, {"model": "-", "data": "-", "out": "-", "method": [*built_in, part]})
-        except InputError:
-            return False
-        return part not in built_in
-
     def _obstacles(self) -> dict[str, str]:
         if not self.metrics:
             return {}
-        diagnostics = Diagnostics(self.settings)
+        diagnostics = Diagnostics(self.settings, self.method.suggestions)
         diagnostics.recent.extend(self.metrics)
         return diagnostics.findings()
 
@@ -155,21 +148,14 @@ class RunData:
                 if m.evaluation.step < (trend.first_fall or 0)
             ]
             stop = f"stop by step {steps[-1]}" if steps else "evaluate more often and stop earlier"
-            deeper = (
-                ""
-                if "dars" in self.parts
-                else "--method dars, which samples hard problems more, or "
-            )
+            part = self.method.suggestions.get(UNSOLVED_PROBLEMS)
+            deeper = f"--method {part}, which samples hard problems more, or " if part else ""
             return f"Try {deeper}{lower}; or {stop}. --keep-best {c.top} keeps the widest model."
         if name == "sharpening":
             if c.before[c.top] > 0.97:
                 return "Use harder --eval-data to see whether reach grows."
-            untried = [part for part in ("dars", "svs") if self._could_add(part)]
-            return (
-                f"To widen its reach, add {untried[0]} to --method."
-                if untried
-                else "Use harder --data."
-            )
+            part = self.method.suggestions.get(COVERAGE)
+            return f"To widen its reach, add {part} to --method." if part else "Use harder --data."
         if name == "gaining":
             return f"Go on with more --steps, and watch pass@{c.top}."
         if obstacles := self._obstacles():

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any
 
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.rewards.code_tests import CodeTests
 from outrider.rewards.fences import fenced_blocks
 from outrider.rewards.final_answer import after_thinking

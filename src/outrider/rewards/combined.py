@@ -9,11 +9,11 @@ from itertools import chain
 from typing import Any
 
 from outrider import distributed, fingerprints
-from outrider.config import BUILT_IN_REWARDS, GradingConfig
-from outrider.console import Display
-from outrider.lab.countdown import CountdownVerifier
+from outrider.config.fields import BUILT_IN_REWARDS
+from outrider.config.grading import GradingConfig
 from outrider.rewards.choice import ChoiceVerifier
 from outrider.rewards.code import CodeVerifier
+from outrider.rewards.countdown import CountdownVerifier
 from outrider.rewards.function import RewardFunction, TrainerState
 from outrider.rewards.gym import GymVerifier
 from outrider.rewards.math_answers import MathVerifier
@@ -55,18 +55,14 @@ class Rewards(Verifier):
         config: GradingConfig,
         domains: Collection[str],
         columns: Collection[str],
-        display: Display | None = None,
     ) -> None:
-        self.state, self.display = TrainerState(), display or Display(quiet=True)
+        self.state = TrainerState()
         self.weights = config.reward_weights or [1.0] * len(config.reward)
         self.names = reward_names(config.reward)
         named, threshold = verdict_names(config), config.verdict_threshold
         self.rule = VerdictRule(self.names, self.weights, config.built_in, named, threshold)
-        self.rule.show_on(self.display)
         functions = [
-            None
-            if reward in BUILT_IN_REWARDS
-            else RewardFunction(reward, columns, self.state, self.display.alert)
+            None if reward in BUILT_IN_REWARDS else RewardFunction(reward, columns, self.state)
             for reward in config.reward
         ]
         self.functions = {name: f for name, f in zip(self.names, functions, strict=True) if f}
@@ -94,13 +90,11 @@ class Rewards(Verifier):
             threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     @classmethod
-    def for_items(
-        cls, config: GradingConfig, items: Sequence[Any], display: Display | None = None
-    ) -> "Rewards":
+    def for_items(cls, config: GradingConfig, items: Sequence[Any]) -> "Rewards":
         columns = set(chain.from_iterable(item.columns for item in items))
         if any(item.answer is not None for item in items):
             columns.add("answer")
-        return cls(config, {item.domain for item in items}, columns, display)
+        return cls(config, {item.domain for item in items}, columns)
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
         if self.built_in:

@@ -3,11 +3,12 @@
 import asyncio
 import copy
 import inspect
+import logging
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +17,14 @@ from typing import Any, cast
 
 import numpy as np
 
+from outrider import console
 from outrider.errors import InputError
-from outrider.fingerprints import CodeFingerprint
 from outrider.rewards.verifier import Attempt, Grade
 from outrider.types import Verdict
+from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import describe_object, load_object, short_name
+
+logger = logging.getLogger(__name__)
 
 TRL_LISTS = ("prompts", "completions", "completion_ids")
 TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
@@ -41,18 +45,12 @@ class TrainerState:
 
 
 class RewardFunction:
-    def __init__(
-        self,
-        reward: Any,
-        columns: Collection[str],
-        state: TrainerState,
-        alert: Callable[[str], None],
-    ) -> None:
+    def __init__(self, reward: Any, columns: Collection[str], state: TrainerState) -> None:
         self.name = reward if isinstance(reward, str) else short_name(describe_object(reward))
         self.function = load_object(reward) if isinstance(reward, str) else reward
         if not callable(self.function):
             raise InputError(f"The reward {self.name} is not a function.")
-        self.state, self.alert, self.longest_seconds = state, alert, 0.0
+        self.state, self.longest_seconds = state, 0.0
         self.fingerprint = CodeFingerprint(self.function)
         calls = self.function, type(self.function).__call__
         self.is_async = any(map(inspect.iscoroutinefunction, calls))
@@ -95,9 +93,10 @@ class RewardFunction:
                 where = ""
                 if frame and not self.is_async:
                     where = f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}"
-                self.alert(
+                logger.warning(
                     f"The reward {self.name} has not returned after {seconds:.0f} seconds{where}. "
-                    f"Ctrl-C stops here and keeps what is finished."
+                    f"Ctrl-C stops here and keeps what is finished.",
+                    extra=console.FROM_ANY_RANK,
                 )
                 wait *= 3
 

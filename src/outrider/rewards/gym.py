@@ -4,7 +4,7 @@ import re
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.rewards.final_answer import after_thinking, stated_answer
 from outrider.rewards.verifier import (
     CORRECT,

@@ -20,7 +20,7 @@ from outrider.rewards.verifier import (
     Pending,
     wrong,
 )
-from outrider.workers import WorkerPool
+from outrider.workers import WorkerPool, worker_count
 
 CPU_SECONDS = 3.0
 LONGEST_ANSWER, DEEPEST_NESTING = 1000, 24
@@ -34,7 +34,7 @@ class MathVerifier(BuiltIn):
         self.seconds = seconds
         command = [sys.executable, "-P", "-m", "outrider.rewards.math_worker"]
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        self.pool = WorkerPool(command, os.environ | one_thread, workers)
+        self.pool = WorkerPool(command, [os.environ | one_thread] * worker_count(workers))
         self.compare = lru_cache(maxsize=1 << 14)(self._compare)
 
     def start(self, attempt: Attempt) -> Pending:

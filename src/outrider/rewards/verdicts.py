@@ -1,19 +1,19 @@
 """Which reward says whether a response is correct. It is never guessed."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outrider import distributed
-from outrider.config import GradingConfig
+from outrider.config.grading import GradingConfig
 from outrider.errors import InputError, NoVerdicts, did_you_mean
 from outrider.rewards.verifier import Grade
 from outrider.types import Verdict, is_binary
 from outrider.user_code.references import describe_object, short_name
 
-if TYPE_CHECKING:
-    from outrider.console import Display
+logger = logging.getLogger(__name__)
 
 State = dict[str, Any]
 
@@ -77,6 +77,7 @@ class VerdictRule:
         self.on_change: list[Callable[[bool], None]] = []
         """Called on the first rank, with whether verdicts that were given have proved unfounded."""
         self._announced: State | None = None
+        self._shown: str | None = None
 
     @property
     def by_built_in(self) -> bool:
@@ -113,18 +114,6 @@ class VerdictRule:
             message = f"{who} needs to know which responses are correct. {self._advice()}"
             raise distributed.met_by_all(NoVerdicts(message))
         return not self.absent
-
-    def show_on(self, display: "Display") -> None:
-        """Have the rule printed as soon as it is known."""
-
-        def show(withdrawn: bool) -> None:
-            text = self.describe()
-            if text and not self.absent:
-                display.say(text, once=True)
-            elif text and not (self.needed_by or self.named):  # else an error follows
-                display.warn(f"{text} Those so far are withdrawn." if withdrawn else text)
-
-        self.on_change.append(show)
 
     def describe(self) -> str | None:
         """None until it is known."""
@@ -171,8 +160,20 @@ class VerdictRule:
         before, self._announced = self._announced, self.state_dict()
         if before != self._announced:
             withdrawn = bool(self.absent and before and before["graded"] and not before["absent"])
+            self._show(withdrawn)
             for listener in self.on_change:
                 listener(withdrawn)
+
+    def _show(self, withdrawn: bool) -> None:
+        earlier, self._shown = self._shown, self.describe()
+        if self._shown in (None, earlier):
+            return
+        if not self.absent:
+            logger.info(self._shown)
+        elif not (self.needed_by or self.named):  # else an error follows
+            logger.warning(
+                f"{self._shown} Those so far are withdrawn." if withdrawn else self._shown
+            )
 
     def _advice(self) -> str:
         for name, seen in self.values.items():

@@ -6,10 +6,9 @@ from numbers import Real
 
 import numpy as np
 
-from outrider.algorithms.edas import surprisals
 from outrider.rollouts.buckets import totals_by_accuracy
 from outrider.rollouts.step import Rollouts
-from outrider.types import Group, Metrics, Rollout
+from outrider.types import Group, Metrics, Rollout, surprisals
 
 BY_VERDICT = (
     *("accuracy", "all_wrong", "all_correct", "unjudged", "error_entropy", "stuck_on_one_error"),
@@ -36,12 +35,12 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
     scored = [group for group in stage.first_rounds if group.rollouts]
     judged = [group for group in scored if group.has_verdicts]
     errors = [surprisals(classes) for g in judged if len(classes := g.error_classes) > 1]
-    solving = [group for group in stage.groups if group.kind != "synthesis"]
+    solving = [group for group in stage.groups if group.problem.graded]
     pooled = [group for group in solving if group.rollouts]
     return {
         "rollouts": len(sampled),
         "rollouts_per_prompt": len(sampled) / len(stage.first_rounds),
-        "generated_tokens": sum(len(rollout.tokens) for rollout in sampled),
+        "generated_tokens": sum(rollout.length for rollout in sampled),
         "unscored_rollouts": sum(len(group.unscored) for group in solving),
         "unjudged": _mean(r.verdict.outcome == "unscored" for g in judged for r in g.rollouts),
         "reward": _mean(group.rewards.mean() for group in scored),
@@ -52,10 +51,10 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
         "rollouts_by_accuracy": totals_by_accuracy(pooled, [len(group) for group in pooled]),
         "error_entropy": _mean(surprisal.mean() for surprisal in errors),
         "stuck_on_one_error": _mean(not surprisal.any() for surprisal in errors),
-        "entropy": float(np.concatenate([rollout.entropies for rollout in first]).mean()),
-        "response_tokens": _mean(len(rollout.tokens) for rollout in first),
+        "entropy": float(np.concatenate([r.entropies[r.written] for r in first]).mean()),
+        "response_tokens": _mean(rollout.length for rollout in first),
         **failure_shares(first),
-        "grade_seconds": stage.grading_seconds,
+        "grade_seconds": stage.generator.grading_seconds,
         **_extras(first),
     }
 

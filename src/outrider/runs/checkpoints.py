@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,6 +13,8 @@ from typing import Any
 from outrider import distributed
 from outrider.errors import InputError
 from outrider.storage import FORMAT_VERSION, check_format, remove_folder, shared_folder
+
+logger = logging.getLogger(__name__)
 
 PROGRESS_FILE, SUMS_FILE = "progress.json", "checksums.json"
 
@@ -41,13 +44,15 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return next(reversed(self._oldest_first()), None)
 
-    def newest_whole(self, warn: Callable[[str], None]) -> Path | None:
+    def newest_whole(self) -> Path | None:
         """Damaged ones after it are set aside, and not deleted."""
         damaged: dict[Path, str] = {}
         for folder in reversed(self._oldest_first()):
             if not (fault := damage(folder)):
                 for each, what in damaged.items():
-                    warn(f"{each} is damaged ({what}), and is now {self._set_aside(each).name}.")
+                    logger.warning(
+                        f"{each} is damaged ({what}), and is now {self._set_aside(each).name}."
+                    )
                 return folder
             damaged[folder] = fault
         for folder, fault in damaged.items():

@@ -14,18 +14,20 @@ from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 
 from outrider import distributed, storage
-from outrider.config import EvalConfig, SamplingConfig, StrategiesConfig, TrainConfig
+from outrider.config.engine import RunConfig
+from outrider.config.training import TrainConfig
+from outrider.config.values import SOURCES, flatten
 from outrider.data.sources import rows_in_memory
 from outrider.errors import InputError
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.history import History
-from outrider.evaluation.samples import SampleFile, group_row, without_verdicts
+from outrider.evaluation.samples import SampleFile, rollouts_row, without_verdicts
 from outrider.rewards.verdicts import VerdictRule
 from outrider.rollouts.metrics import BY_VERDICT
 from outrider.runs.migrations import read_settings, upgraded_evaluation
-from outrider.runs.paths import SOURCES, anchored
+from outrider.runs.paths import anchored
 from outrider.runs.resuming import changed_settings, check_settings
-from outrider.runs.settings import flatten, plain_values
+from outrider.runs.settings import plain_values
 from outrider.types import Group, Metrics
 
 LOCK_FILE, METHOD_LOGS = ".lock", "method"
@@ -35,12 +37,6 @@ STEP_FILE = ".trained-steps"
 """In model/: the step that it is of."""
 REFERENCE_STEP = -1
 """The step under which a --reference is evaluated."""
-
-MARKS = {
-    TrainConfig: {"reward", "method", "token_budget", "cache_tokens", "log_groups"},
-    EvalConfig: {"reward", "samples", "concurrent_requests", "split_by"},
-    StrategiesConfig: {"reward", "discovery.trials", "split_by"},
-}
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ class RunFolder:
         return read_settings(self.config_file)
 
     @contextmanager
-    def claimed(self, config: SamplingConfig) -> Iterator[None]:
+    def claimed(self, config: RunConfig) -> Iterator[None]:
         """Hold the folder for this process alone, if `config` has a right to it."""
         lock = FileLock(self.path / LOCK_FILE, timeout=0)
         existed = self._claim(config, lock)
@@ -126,7 +122,7 @@ class RunFolder:
                 storage.remove_folder(self.path)
 
     @distributed.once
-    def _claim(self, config: SamplingConfig, lock: BaseFileLock) -> bool:
+    def _claim(self, config: RunConfig, lock: BaseFileLock) -> bool:
         self.check(config)
         existed = self.path.exists()
         if existed and not os.access(self.path, os.W_OK):
@@ -155,7 +151,7 @@ class RunFolder:
         return storage.read_rows(self.path / CHANGES, "step", "setting")
 
     @distributed.once
-    def write_config(self, config: SamplingConfig) -> None:
+    def write_config(self, config: RunConfig) -> None:
         values = {"format_version": storage.FORMAT_VERSION, **plain_values(config)}
         values["out"] = os.path.abspath(self.path)  # noqa: PTH100
         in_memory = {}
@@ -225,7 +221,11 @@ class RunFolder:
 
     @distributed.once
     def record_step(self, metrics: Metrics, groups: Sequence[Group]) -> None:
-        self.log(ROLLOUTS, metrics["step"], map(group_row, groups))
+        rows = (
+            rollouts_row(g.problem.prompt, g.problem.answer, g.rollouts + g.unscored)
+            for g in groups
+        )
+        self.log(ROLLOUTS, metrics["step"], rows)
         storage.append_rows(self.path / METRICS, [metrics])
 
     @distributed.once
@@ -278,14 +278,13 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         return [path for path in self.path.glob("*") if not path.name.startswith(".")]
 
-    def check(self, config: SamplingConfig) -> None:
+    def check(self, config: RunConfig) -> None:
         if not self._contents():
             return
         stored = self.settings() if self.config_file.is_file() else {}
         training = isinstance(config, TrainConfig)
-        marks = next(keys for kind, keys in MARKS.items() if isinstance(config, kind))
         # Neither a user's own config.toml nor another command's lists all of these.
-        if not flatten(stored).keys() >= marks or "responses" in stored:
+        if not flatten(stored).keys() >= config.marks or "responses" in stored:
             raise InputError(f"{self.path} is not empty. Choose another --out.")
         if training and not self.has_trained():  # so there is nothing to lose
             return

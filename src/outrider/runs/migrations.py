@@ -7,13 +7,14 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from outrider.config import BUILT_IN_REWARDS
+from outrider.config.fields import BUILT_IN_REWARDS
+from outrider.config.values import Values
 from outrider.data.prompt_columns import PROMPT_COLUMNS
 from outrider.data.sources import SAVED_DATASET, data_files
 from outrider.data.splits import SPLIT_COLUMNS, files_of_split
 from outrider.errors import InputError
 from outrider.rewards.verdicts import reward_names
-from outrider.runs.paths import Values, relocated
+from outrider.runs.paths import relocated
 from outrider.storage import read_versioned_toml
 
 OLD_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(?![a-z])")

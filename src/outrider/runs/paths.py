@@ -1,19 +1,14 @@
 """The paths in stored settings, which must hold from any folder and after a run has moved."""
 
-import copy
 import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Values = dict[str, Any]
-SOURCES = ("data", "eval_data", "exclude_data", "responses")
-PATHS = (
-    *SOURCES,
-    *("model", "base_model", "reference", "reward", "method"),
-    *("discovery.writer", "psra.discovery.writer", "psra.repertoire"),
-)
+from outrider.config.values import SOURCES, Values
+
+PATHS = (*SOURCES, "model", "base_model", "reference", "reward", "method")
 
 
 def anchored(values: Values) -> Values:
@@ -59,13 +54,7 @@ def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
         # A plus sign in a method's path would be read as joining two parts.
         return f"{new}:{name}" if new and (key == "reward" or "+" not in new) else value
 
-    values = copy.deepcopy(values)
-    for path in PATHS:
-        *outer, key = path.split(".")
-        table = values
-        for name in outer:
-            table = table.get(name, {})
-        served = key in ("model", "writer") and table.keys() & {"endpoint", "writer_endpoint"}
-        if key in table and not served:
-            table[key] = changed(key, table[key])
-    return values
+    keys = values.keys() & PATHS
+    if "endpoint" in values:
+        keys -= {"model"}  # which is then a name on the server
+    return values | {key: changed(key, values[key]) for key in keys}

@@ -3,32 +3,24 @@
 from pathlib import Path
 from typing import Any
 
-from outrider.config import EvalConfig, GradingConfig, SamplingConfig, TrainConfig
+from outrider.config.commands import EvalConfig
+from outrider.config.engine import RunConfig
+from outrider.config.grading import GradingConfig
 from outrider.config.secrets import masked
+from outrider.config.training import TrainConfig
+from outrider.config.values import SOURCES, Values, changeable, flag, flatten
 from outrider.errors import InputError
 from outrider.runs.inputs import INPUTS_FILE
-from outrider.runs.paths import SOURCES
-from outrider.runs.settings import Values, flag, flatten, plain_values
+from outrider.runs.settings import plain_values
 from outrider.user_code.references import short_name
 
-MAY_CHANGE = {
-    *("out", "steps", "lr", "quiet", "log_groups", "eval_every"),
-    *("checkpoint_every", "keep_checkpoints", "patience", "least_gain", "stop_at"),
-    *("device", "precision", "fast_path", "token_budget", "cache_tokens", "concurrent_rollouts"),
-    *("trackers", "grading_workers", "code.python", "code.unsafe_no_isolation"),
-    *("api_key_env", "concurrent_requests", "retries"),
-    *("total_tokens", "eval_every_tokens", "snapshot_every", "offload", "recompute"),
-    *("rank_timeout", "sampler", "vllm", "loss.sampler_cap"),
-    *("verdict_from", "verdict_threshold"),
-}
 BY_CONTENT = {*SOURCES, "revision", "keep_overlap"}
 """What these lead to is compared by its fingerprint, so a file or a model may move."""
 
 
-def check_settings(folder: Path, stored: Values, config: SamplingConfig) -> None:
-    free = MAY_CHANGE | BY_CONTENT
+def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
+    free = changeable(type(config)) | BY_CONTENT
     if isinstance(config, TrainConfig):
-        free |= {"psra.repertoire"}  # the run has its own copy
         if (folder / INPUTS_FILE).exists():
             free |= (
                 {"model", "reference"} if "reference" in stored and config.reference else {"model"}
@@ -52,7 +44,7 @@ def changed_settings(stored: Values, config: TrainConfig) -> list[dict[str, Any]
     return [
         {"setting": key, "from": old.get(key), "to": new.get(key)}
         for key in sorted((old.keys() | new.keys()) - {"out", "quiet"})
-        if _is_among(key, MAY_CHANGE) and old.get(key) != new.get(key)
+        if _is_among(key, changeable(type(config))) and old.get(key) != new.get(key)
     ]
 
 

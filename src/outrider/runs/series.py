@@ -1,15 +1,12 @@
 """Folders of checkpoints, as Outrider, TRL and verl write them."""
 
 import re
-import shlex
 from pathlib import Path
 
-from outrider.errors import InputError
 from outrider.runs.inputs import INPUTS_FILE
 from outrider.runs.migrations import read_settings
 from outrider.storage import CONFIG_FILE
 
-ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
 NUMBERED = re.compile(r"(?:^|/)(?:checkpoint-|global_step_|step[-_])(\d+)(?=/|$)")
 
 
@@ -27,23 +24,6 @@ def run_of(model: Path) -> Path | None:
     """The run whose folder this is, or that holds it as its adapter or as a checkpoint."""
     folders = model.absolute(), *model.absolute().parents[:2]
     return next((folder for folder in folders if (folder / INPUTS_FILE).is_file()), None)
-
-
-def refuse_shards(folder: Path) -> None:
-    if (folder / SHARDS).is_dir():
-        raise InputError(
-            f"{folder} is a sharded checkpoint. Make a model of it with: outrider export "
-            f"{shlex.quote(str(folder))} --out DIR"
-        )
-    for actor in folder, folder / "actor":
-        fsdp = any(actor.glob("model_world_size_*_rank_*.pt"))
-        if fsdp or (actor / "dist_ckpt").is_dir():
-            target = shlex.quote(str(actor / "merged"))
-            raise InputError(
-                f"{folder} holds verl's unmerged shards. Merge them with: python -m "
-                f"verl.model_merger merge --backend {'fsdp' if fsdp else 'megatron'} "
-                f"--local_dir {shlex.quote(str(actor))} --target_dir {target}"
-            )
 
 
 def _expand(name: str) -> list[str]:

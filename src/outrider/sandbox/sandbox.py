@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from outrider.config import CodeConfig
+from outrider.config.grading import CodeConfig
 from outrider.errors import InputError
 from outrider.sandbox.system_calls import seccomp_filter
-from outrider.workers import WorkerFailed, WorkerPool
+from outrider.workers import WorkerFailed, WorkerPool, worker_count
 
 START = "import sys; sys.path[0] = sys.argv[1]; from guest.start import main; main(*sys.argv[2:])"
 ENVIRONMENT = {
@@ -60,7 +60,7 @@ class Sandbox:
         bpf = "" if config.unsafe_no_isolation else _filter().hex()
         command = [self.python, "-c", START, str(Path(__file__).parent), tempfile.gettempdir(), bpf]
         needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
-        self.pool = WorkerPool(command, ENVIRONMENT | needed, workers)
+        self.pool = WorkerPool(command, [ENVIRONMENT | needed] * worker_count(workers))
         try:
             self._test_itself(isolated=bool(bpf))
         except BaseException:

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from outrider import fingerprints
-from outrider.config import TrainConfig
+from outrider.algorithms.settings import train_config
+from outrider.config.training import TrainConfig
+from outrider.config.values import Values
 from outrider.data.dataset import read_tables
 from outrider.errors import InputError
-from outrider.runs.settings import Values, train_config
+from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import load_object
 
 
@@ -54,4 +56,4 @@ def _of_source(source: Any, split: str, config: TrainConfig) -> str:
 
 
 def _of_code(reference: str) -> str:
-    return fingerprints.CodeFingerprint(load_object(reference)).value
+    return CodeFingerprint(load_object(reference)).value

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from outrider.algorithms.registry import find_parts
-from outrider.config import Protocol, SamplingConfig
+from outrider.algorithms.settings import train_config
+from outrider.config.engine import RunConfig
+from outrider.config.sampling import SamplingParams
 from outrider.config.secrets import split_secrets
+from outrider.config.values import Values, flatten, merge
 from outrider.errors import InputError
 from outrider.runs.folder import EVALS, RunFolder
 from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
-from outrider.runs.settings import Values, flatten, merge, plain_values, train_config
+from outrider.runs.settings import plain_values
 from outrider.storage import read_json, write_rows, write_whole
 from outrider.study.inputs import StudyInputs
 from outrider.study.results import Outcome, Point, at_level, read_course
@@ -126,7 +129,7 @@ class Job:
         stored = RunFolder(self.path).settings()
         run = merge(plain_values(train_config(None, given)), split_secrets(self.settings)[1])
         run |= {key: stored[key] for key in stored.keys() & {"template_date", "revision"}}
-        settings = {key: value for key, value in run.items() if key in SamplingConfig.model_fields}
-        for name in Protocol.model_fields:
+        settings = {key: value for key, value in run.items() if key in RunConfig.model_fields}
+        for name in SamplingParams.model_fields:
             settings[name] = run.get(f"eval_{name}", run.get(name))
         return Command("eval", None, settings | {"model": model, "data": given["eval_data"]})

@@ -1,19 +1,22 @@
 """A study's page and table."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from outrider.console import Display
+from outrider import console
 from outrider.report.charts import Chart
-from outrider.report.exhibits import ReportTable
+from outrider.report.methods import ReportTable
 from outrider.report.page import drawn, write_page
 from outrider.study.plan import ONLY_TASK
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
 
-def write_study(rows: list[Row], out: Path, display: Display) -> None:
+def write_study(rows: list[Row], out: Path) -> None:
     tasks = []
     for name in dict.fromkeys(row["task"] for row in rows):
         title = out.resolve().name if name == ONLY_TASK else name
@@ -38,14 +41,19 @@ def write_study(rows: list[Row], out: Path, display: Display) -> None:
                 "charts": charts,
             }
         )
-        display.say(f"\n{title}: {facts}")
+        logger.info(f"\n{title}: {facts}")
         for table in tables:
-            display.say(table.title)
-            display.table(table.headings, table.rows)
+            logger.info(table.title)
+            console.table(table.headings, table.rows)
         for caveat in caveats:
-            display.warn(caveat)
-    write_page(out / "report.html", "study.html", name=out.resolve().name, tasks=tasks)
-    display.say(f"The report is in {out / 'report.html'}")
+            logger.warning(caveat)
+    write_page(
+        out / "report.html",
+        Path(__file__).with_name("page.html"),
+        name=out.resolve().name,
+        tasks=tasks,
+    )
+    logger.info(f"The report is in {out / 'report.html'}")
 
 
 def _rank(row: Row) -> tuple[float, float]:

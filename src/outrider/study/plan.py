@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from outrider.config import Count, OneOrMore, Settings, Workers
+from outrider.algorithms.settings import train_config
+from outrider.config.fields import Count, OneOrMore, Settings, Workers
+from outrider.config.values import Values, flatten, merge, validate
 from outrider.errors import InputError
-from outrider.runs.settings import Values, flatten, merge, train_config, validate
 from outrider.storage import read_toml
 from outrider.study.jobs import Job
 
@@ -29,8 +30,8 @@ class Design(Settings):
     """Every other key of the file is a setting of all its runs."""
 
     methods: Annotated[dict[str, Values], BeforeValidator(_as_tables), Field(min_length=1)]
-    tasks: dict[str, Values] = {ONLY_TASK: {}}  # noqa: RUF012
-    search: dict[str, Any] = {}  # noqa: RUF012
+    tasks: dict[str, Values] = {ONLY_TASK: {}}
+    search: dict[str, Any] = {}
     seeds: Workers = 3
     evaluations: Count = 6
     probe_samples: Count | None = None
@@ -44,8 +45,8 @@ class Entrant(Settings):
     seeds: Workers | None = None
     evaluations: Count | None = None
     tasks: list[str] | None = None
-    search: dict[str, Any] = {}  # noqa: RUF012
-    validation: OneOrMore = []  # noqa: RUF012
+    search: dict[str, Any] = {}
+    validation: OneOrMore = []
 
 
 @dataclass

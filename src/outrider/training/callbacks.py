@@ -5,10 +5,14 @@ from pathlib import Path
 
 from outrider.evaluation.evaluation import Evaluation
 from outrider.types import Group, Metrics
+from outrider.user_code.hooks import refuse_misspelt_hooks
 
 
 class Callback:
     """Override what you need. Returning True ends the run there, saved and evaluated."""
+
+    def __init_subclass__(cls) -> None:
+        refuse_misspelt_hooks(cls, Callback)
 
     def on_step(self, metrics: Metrics, groups: list[Group]) -> bool | None:
         """`groups` holds all that were sampled, also those that the method dropped."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from outrider import fingerprints
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, read_problems, read_split
 from outrider.data.overlap import overlap

@@ -2,17 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from outrider.models.attention import hidden_states
+from outrider.models.forward_passes import forward_passes
 from outrider.models.policy import Policy
-from outrider.models.prefix_tree import PrefixTree, pack
-from outrider.models.tree_attention import attend_over
-from outrider.types import Ints, TrainingSample
+from outrider.types import Floats, Ints, TrainingSample
 
 
 @dataclass
@@ -25,52 +21,17 @@ class MicroBatch:
     rows: Ints
     """For each response token of each example in turn, the row that predicts it."""
 
+    def split(self, values: Floats) -> dict[TrainingSample, Floats]:
+        """Cut one value for each response token into an array for each sample."""
+        ends = np.cumsum([len(example.completion.tokens) for example in self.examples])
+        return dict(zip(self.examples, np.split(values, ends[:-1]), strict=True))
+
 
 def micro_batches(
     examples: Sequence[TrainingSample], budget: int, fast: bool
 ) -> Iterator[MicroBatch]:
     inputs = [np.concatenate([e.prompt, e.completion.tokens[:-1]]) for e in examples]
-    for members, paths, size, states in layouts(inputs, budget, fast):
+    for members, paths, size, states in forward_passes(inputs, budget, fast):
         chosen = [examples[member] for member in members]
         rows = [path[len(e.prompt) - 1 :] for e, path in zip(chosen, paths, strict=True)]
         yield MicroBatch(chosen, size, states, np.concatenate(rows))
-
-
-_Layout = tuple[list[int], Sequence[Ints], int, Callable[[Policy], Tensor]]
-
-
-def layouts(inputs: list[Ints], budget: int, fast: bool) -> Iterator[_Layout]:
-    """Which inputs each pass holds, the rows of each one's tokens, its size, and how to run it."""
-    return (_packed if fast else _padded)(inputs, budget)
-
-
-def _packed(inputs: list[Ints], budget: int) -> Iterator[_Layout]:
-    for tree in pack(inputs, budget):
-        yield tree.members, tree.paths, tree.size, partial(_tree_states, tree)
-
-
-def _tree_states(tree: PrefixTree, policy: Policy) -> Tensor:
-    hardware = policy.hardware
-    inputs = torch.as_tensor(np.stack([tree.tokens, tree.positions]), device=hardware.device)
-    attend = attend_over(tree, policy.model.config, hardware)
-    with hardware.autocast():
-        return hidden_states(policy.model, inputs[0], inputs[1], attend)
-
-
-def _padded(inputs: list[Ints], budget: int) -> Iterator[_Layout]:
-    longest_first = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))
-    while longest_first:
-        width = len(inputs[longest_first[0]])
-        count = max(1, budget // width)
-        members, longest_first = longest_first[:count], longest_first[count:]
-        paths = [row * width + np.arange(len(inputs[m])) for row, m in enumerate(members)]
-        # A causal model never looks right, so padding there needs no mask.
-        tokens = np.stack([np.pad(inputs[m], (0, width - len(inputs[m]))) for m in members])
-        yield members, paths, tokens.size, partial(_padded_logits, tokens)
-
-
-def _padded_logits(tokens_BT: Ints, policy: Policy) -> Tensor:
-    ids = torch.as_tensor(tokens_BT, dtype=torch.long, device=policy.hardware.device)
-    with policy.hardware.autocast():
-        output = policy.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    return output.logits.flatten(0, 1)

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from outrider import distributed
-from outrider.config import OptimizerConfig
+from outrider.config.training import OptimizerConfig, TrainConfig
 from outrider.errors import InputError
+from outrider.models.folders import SHARDS
 from outrider.models.policy import Policy
-from outrider.runs.series import SHARDS
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -78,3 +78,14 @@ class Optimizer:
 def _norm(shards: list[Tensor]) -> float:
     """Over every rank's."""
     return math.hypot(*distributed.gather(float(torch.nn.utils.get_total_norm(shards))))
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """Steps count from 1, and none of them has a rate of 0."""
+    assert config.lr
+    warm_up = config.optimizer.warmup_steps
+    if step <= warm_up:
+        return config.lr * step / warm_up
+    if config.optimizer.schedule == "constant":
+        return config.lr
+    return config.lr * (1 + math.cos(math.pi * (step - 1 - warm_up) / (config.steps - warm_up))) / 2

@@ -1,30 +1,30 @@
 """Every check of a run that needs no weights."""
 
+import logging
 from typing import NamedTuple
 
 from outrider.algorithms.method import Method
-from outrider.config import TrainConfig
-from outrider.console import Display
+from outrider.config.training import TrainConfig
 from outrider.data.dataset import read_training
 from outrider.errors import InputError
-from outrider.evaluation.eval_sets import training_sets
+from outrider.evaluation.eval_sets import EvalSet, training_sets
 from outrider.models.policy import check_lora
 from outrider.models.source import ModelSource, inspect_model
 from outrider.rollouts.runtime import Runtime
-from outrider.runs.folder import RunFolder
 from outrider.training.held_out import hold_out
 from outrider.training.trackers import check_trackers
-from outrider.training.validator import Validator
+
+logger = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
     method: Method
     runtime: Runtime
-    validator: Validator
+    eval_sets: list[EvalSet]
     reference: ModelSource | None
 
 
-def prepare(config: TrainConfig, folder: RunFolder, display: Display) -> Prepared:
+def prepare(config: TrainConfig) -> Prepared:
     method = Method(config)
     check_trackers(config)
     source = inspect_model(config.model, config.revision)
@@ -39,13 +39,16 @@ def prepare(config: TrainConfig, folder: RunFolder, display: Display) -> Prepare
     method.check_domains({item.domain for item in reading.items})
     eval_sets = training_sets(config)
     for warning in hold_out(reading, eval_sets, config):
-        display.warn(warning)
-    runtime = Runtime(config, source, display, reading, eval_sets)
+        logger.warning(warning)
+    if config.keep_best and config.keep_best > (most := eval_sets[0].params.samples):
+        raise InputError(f"--keep-best {config.keep_best} needs more than {most} --eval-samples.")
+    held_out = [(each.reading, each.params.max_new_tokens) for each in eval_sets]
+    runtime = Runtime(config, source, [(reading, config.max_new_tokens), *held_out])
     by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
     by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}
     needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]
     runtime.rewards.rule.needed_by = next(iter(needing), None)
-    return Prepared(method, runtime, Validator(config, runtime, folder), reference)
+    return Prepared(method, runtime, eval_sets, reference)
 
 
 def _kind(source: ModelSource) -> tuple[object, ...]:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from outrider import distributed
-from outrider.config import TrainConfig
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
-from outrider.fingerprints import CodeFingerprint
 from outrider.runs.checkpoints import Checkpoints, Progress
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import Inputs, check_base, check_problems
 from outrider.runs.paths import anchored
 from outrider.training.preparation import Prepared
+from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import is_users
 
 
@@ -23,13 +23,13 @@ class Resumption:
         self.config, self.folder = config, folder
         method, runtime, _, reference = prepared
         self.checkpoints = Checkpoints(folder, config.keep_checkpoints)
-        self.checkpoint = self.checkpoints.newest_whole(runtime.display.warn)
+        self.checkpoint = self.checkpoints.newest_whole()
         self.own_parts = {
             type(part).__name__: CodeFingerprint(type(part))
             for part in method.parts.values()
             if is_users(type(part))
         }
-        sets = [runtime.training, *runtime.held_out]
+        sets = runtime.problem_sets
         self.inputs = Inputs(
             model=runtime.source.fingerprint(),
             reference=reference.fingerprint() if reference else None,

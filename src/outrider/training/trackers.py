@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from outrider import distributed
-from outrider.config import TrainConfig
-from outrider.console import Display
+from outrider import console, distributed
+from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.evaluation.counts import FAILURES
 from outrider.evaluation.evaluation import Evaluation
@@ -22,13 +21,11 @@ from outrider.types import Group, Metrics
 class Tracker(Callback):
     """A logger of numbers. Its faults are warnings, and never end a run."""
 
-    display: Display
-
     def log(self, step: int, values: dict[str, float]) -> None:
         raise NotImplementedError
 
     def _send(self, step: int, values: Metrics) -> None:
-        with self.display.tolerating(type(self).__name__):
+        with console.tolerating(type(self).__name__):
             self.log(step, {k: v for k, v in values.items() if isinstance(v, int | float)})
 
     def close(self) -> None:
@@ -100,15 +97,14 @@ def check_trackers(config: TrainConfig) -> None:
 
 
 @contextmanager
-def tracking(config: TrainConfig, step: int, display: Display) -> Iterator[list[Tracker]]:
+def tracking(config: TrainConfig, step: int) -> Iterator[list[Tracker]]:
     trackers: list[Tracker] = []
     for name in config.trackers if distributed.is_first() else ():
-        with display.tolerating(name):
+        with console.tolerating(name):
             trackers.append(TRACKERS[name](config, step))
-            trackers[-1].display = display
     try:
         yield trackers
     finally:
         for tracker in trackers:
-            with display.tolerating(type(tracker).__name__):
+            with console.tolerating(type(tracker).__name__):
                 tracker.close()

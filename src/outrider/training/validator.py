@@ -1,77 +1,75 @@
-"""The held-out sets during a run: evaluating them, and acting on what they show."""
+"""The evaluation sets during a run: evaluating them, and acting on what they show."""
 
 import json
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator
 
-from outrider import distributed
-from outrider.config import TrainConfig
-from outrider.errors import InputError
+from outrider import console, distributed
+from outrider.config.training import TrainConfig
 from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.evaluator import Evaluator, Responder
 from outrider.evaluation.finding import judge
+from outrider.evaluation.tables import show_evaluation
 from outrider.models.policy import Policy
-from outrider.models.reference import ReferenceModel
-from outrider.rollouts.runtime import Runtime
 from outrider.runs.folder import REFERENCE_STEP, RunFolder
+from outrider.runs.inputs import Inputs
 from outrider.storage import FORMAT_VERSION, read_json, shared_folder
 from outrider.training.callbacks import levelled_off
+from outrider.training.preparation import Prepared
+
+logger = logging.getLogger(__name__)
 
 BEST_FILE = "best.json"
 
 
 class Validator:
-    def __init__(self, config: TrainConfig, runtime: Runtime, folder: RunFolder) -> None:
-        self.config, self.runtime, self.folder, self.display = (
-            config,
-            runtime,
-            folder,
-            runtime.display,
-        )
-        self.alarmed: set[str] = set()
-        if config.keep_best and config.keep_best > (
-            most := runtime.eval_sets[0].protocol.samples or 0
-        ):
-            raise InputError(
-                f"--keep-best {config.keep_best} needs more than {most} --eval-samples."
-            )
-        self.models: Mapping[int, str | None] = {}
-        """Fingerprints of the models that are evaluated before training, by their step."""
+    """Evaluates a run's held-out sets, keeps its best model, and says when to stop early."""
 
-    def is_evaluated(self, step: int) -> bool:
+    def __init__(
+        self, config: TrainConfig, prepared: Prepared, folder: RunFolder, inputs: Inputs
+    ) -> None:
+        self.config, self.folder = config, folder
+        self.runtime, self.eval_sets = prepared.runtime, prepared.eval_sets
+        self.models = {0: inputs.model, REFERENCE_STEP: inputs.reference}
+        """Fingerprints of the models that are evaluated before training, by their step."""
+        self.alarmed: set[str] = set()
+
+    def missing(self, step: int) -> list[int]:
+        """The numbers of the sets that have no evaluation at this step yet."""
         done = {each.dataset for each in self.folder.evaluations() if each.step == step}
-        return done >= {each.name for each in self.runtime.eval_sets}
+        return [number for number, each in enumerate(self.eval_sets) if each.name not in done]
+
+    def evaluate(self, step: int, policy: Policy) -> Iterator[Evaluation]:
+        """Evaluate the policy on the sets that are missing at this step."""
+        for number in self.missing(step):
+            eval_set, problems = self.eval_sets[number], self.runtime.problem_sets[1 + number]
+            responder = Responder.of_model(self.runtime, problems, "", self.models.get(step) or "")
+            self.runtime.update_weights(policy, eval_set.params)
+            evaluation = self._evaluator(number, step).evaluate(eval_set, step, responder)
+            self.runtime.sampler.sleep()
+            self.folder.record_evaluation(evaluation)
+            show_evaluation(evaluation)
+            self._warn_of_collapse(eval_set.name, step)
+            yield evaluation
 
     def regrade(self) -> None:
-        """Every stored evaluation whose samples have been kept."""
-        numbers = {each.name: number for number, each in enumerate(self.runtime.eval_sets)}
-        for evaluation in self.folder.evaluations():
-            number, step = numbers[evaluation.dataset], evaluation.step
-            collector = self.runtime.collector(number, step, self.folder)
-            if distributed.once(collector.file.path.exists)():
-                self.runtime.rewards.state.global_step = max(step, 0)
-                collector.regrade(
-                    self.runtime.eval_sets[number], step, self.runtime.held_out[number]
+        """Grade every stored evaluation again, if its samples have been kept."""
+        names = [each.name for each in self.eval_sets]
+        for old in self.folder.evaluations():
+            number = names.index(old.dataset)
+            eval_set, evaluator = self.eval_sets[number], self._evaluator(number, old.step)
+            if distributed.once(evaluator.file.path.exists)():
+                self.runtime.rewards.state.global_step = max(old.step, 0)
+                evaluator.regrade(self.runtime.problem_sets[1 + number])
+                conditions, caveats = eval_set.conditions(self.config), eval_set.all_caveats()
+                self.folder.record_evaluation(
+                    evaluator.conclude(old.dataset, old.step, conditions, caveats)
                 )
-                self.display.say(f"{evaluation.when}  {evaluation.dataset}  graded again")
+                logger.info(f"{old.when}  {old.dataset}  graded again")
 
-    def evaluate(self, step: int) -> Iterator[Evaluation]:
-        """The sets that have no evaluation at this step yet."""
-        done = {each.dataset for each in self.folder.evaluations() if each.step == step}
-        for number, eval_set in enumerate(self.runtime.eval_sets):
-            if eval_set.name not in done:
-                responder = self.runtime.responder(number, model=self.models.get(step) or "")
-                collector = self.runtime.collector(number, step, self.folder)
-                evaluation = collector.evaluate(eval_set, step, responder)
-                self.display.evaluation(evaluation)
-                self._warn_of_collapse(eval_set.name, step)
-                yield evaluation
-
-    def evaluate_reference(self, reference: ReferenceModel) -> None:
-        """It stands before the start, so that every later evaluation is held against it."""
-        if not self.is_evaluated(REFERENCE_STEP):
-            sampler = self.runtime.sampler
-            policy, sampler.policy = sampler.policy, reference.load()
-            list(self.evaluate(REFERENCE_STEP))
-            sampler.policy = policy
+    def _evaluator(self, number: int, step: int) -> Evaluator:
+        file, items = self.folder.sample_file(step, number), self.eval_sets[number].reading.items
+        return Evaluator(self.config, self.runtime.rewards, file, items)
 
     def keep_if_best(self, step: int, policy: Policy) -> None:
         if not (k := self.config.keep_best):
@@ -101,36 +99,33 @@ class Validator:
         if stop := bool(config.patience) and levelled_off(
             scores, config.patience, config.least_gain
         ):
-            self.display.say(f"Stopping: pass@1 on {evaluations[0].dataset} has levelled off")
+            logger.info(f"Stopping: pass@1 on {evaluations[0].dataset} has levelled off")
         return stop
 
     def reached_goal(self) -> bool:
         goal, last = self.config.stop_at, self._of_first_set()[-1]
         if stop := goal is not None and last.step > 0 and last.pass_at.get(1, -1) >= goal:
-            self.display.say(f"Stopping: pass@1 on {last.dataset} has reached {goal:.1%}")
+            logger.info(f"Stopping: pass@1 on {last.dataset} has reached {goal:.1%}")
         return stop
 
     def _of_first_set(self) -> list[Evaluation]:
-        name = self.runtime.eval_sets[0].name
+        name = self.eval_sets[0].name
         return [e for e in self.folder.evaluations() if e.dataset == name and e.step >= 0]
 
     @distributed.once
+    @console.tolerating("The check for collapse")
     def _warn_of_collapse(self, name: str, step: int) -> None:
-        with self.display.tolerating("The check for collapse"):
-            self._check_for_collapse(name, step)
-
-    def _check_for_collapse(self, name: str, step: int) -> None:
         series = self.folder.history().by_set.get(name, [])
         if len(series) < 2 or not step or name in self.alarmed or not series[0].shared(series[-1]):
             return
         planned = -(-self.config.steps // (self.config.eval_every or self.config.steps))
         if self.config.eval_every_tokens:
             planned += (self.config.total_tokens or 0) // self.config.eval_every_tokens
-        looks = planned * len(self.runtime.eval_sets)
+        looks = planned * len(self.eval_sets)
         comparison = series[0].compared(series[-1], looks, every_k=False)
         if comparison.fell:
             self.alarmed.add(name)
             finding = judge(comparison)
-            self.display.warn(
+            logger.warning(
                 f"Step {step}: {finding.name} on {name}. {finding.meaning} {finding.evidence}"
             )

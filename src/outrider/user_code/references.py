@@ -7,6 +7,8 @@ import re
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +20,20 @@ IN_MEMORY = "python"
 """Stands in the place of the file, for an object that cannot be loaded again."""
 COMMANDS = {"train", "evaluate", "find_strategies", "run_study"}
 MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+_added_to_path: list[str] = []
+
+
+@contextmanager
+def restoring_import_path() -> Iterator[None]:
+    """Take the folders of the user's files off `sys.path` again, once a command has ended."""
+    count = len(_added_to_path)
+    try:
+        yield
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in _added_to_path[count:]]
+        del _added_to_path[count:]
 
 
 def load_object(reference: str) -> Any:
@@ -95,9 +111,10 @@ def _run_file(path: Path, name: str) -> ModuleType:
         root = root.parent
     module.__package__ = ".".join(folder.relative_to(root).parts)  # for relative imports
     # Like a script, the file may import its neighbours.
-    sys.path.extend(
-        each for each in dict.fromkeys(map(str, (folder, root))) if each not in sys.path
-    )
+    for each in map(str, (folder, root)):
+        if each not in sys.path:
+            sys.path.append(each)
+            _added_to_path.append(each)
     sys.modules[module.__name__] = module
     exec(compile(tree, module.__file__, "exec", dont_inherit=True), vars(module))
     return module

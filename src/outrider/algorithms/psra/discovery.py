@@ -1,5 +1,6 @@
 """The work before training, on the frozen base: find candidates, and put them to the test."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from outrider import distributed
+from outrider.algorithms.context import MethodContext
 from outrider.algorithms.psra import candidates, certification, space
 from outrider.algorithms.psra.certification import occupancy
+from outrider.algorithms.psra.config import DiscoveryConfig
 from outrider.algorithms.psra.repertoire import (
     TEXT_FILE,
     Certificate,
@@ -18,12 +21,14 @@ from outrider.algorithms.psra.repertoire import (
 )
 from outrider.algorithms.psra.trials import TrialStore
 from outrider.algorithms.psra.writer import write
-from outrider.config import DiscoveryConfig
 from outrider.data.column_mapping import extended, text_of
 from outrider.errors import InputError
 from outrider.evaluation.intervals import paired_margin
+from outrider.models.hidden_states import HiddenStates
 from outrider.rewards.final_answer import after_thinking
-from outrider.types import HiddenStates, Ints, Messages, Problem
+from outrider.types import Ints, Messages, Problem
+
+logger = logging.getLogger(__name__)
 
 WORDED_EXEMPLARS, WORDINGS = 4, 4
 LEAST_PROBLEMS = 16
@@ -34,7 +39,7 @@ def guided_prompt(problem: Problem, instruction: str) -> str | Messages:
 
 
 class Discovery:
-    def __init__(self, context: Any, config: DiscoveryConfig, folder: Path) -> None:
+    def __init__(self, context: MethodContext, config: DiscoveryConfig, folder: Path) -> None:
         self.context, self.config, self.folder = context, config, folder
         self.store, self.seed = TrialStore(context, folder), context.runtime.config.seed
         if (count := len(context.problems)) < LEAST_PROBLEMS:
@@ -49,16 +54,20 @@ class Discovery:
 
     def run(self) -> Repertoire:
         """Candidates that are stored already, perhaps with edits, are tested as they stand."""
-        weights, say = self.context.base.fingerprint(), self.context.display.say
+        weights = self.context.base.fingerprint()
         stored = distributed.once((self.folder / TEXT_FILE).exists)() and Repertoire.load(
             self.folder
         )
         if stored:
             stored.check_base(weights)
         else:
-            say(f"Looking for strategies in {len(self.problems)} problems × {self.config.samples}")
+            logger.info(
+                f"Looking for strategies in {len(self.problems)} problems × {self.config.samples}"
+            )
         repertoire = stored or self._find(weights)
-        say(f"Testing {len(repertoire.candidates)} candidates on {len(self.separate)} problems")
+        logger.info(
+            f"Testing {len(repertoire.candidates)} candidates on {len(self.separate)} problems"
+        )
         self._certify(repertoire)
         repertoire.save(self.folder)
         return repertoire
@@ -102,7 +111,7 @@ class Discovery:
             "stable": len(stable),
         }
         findings["search_tokens"] = self.store.tokens
-        repertoire = Repertoire(self.context.runtime.config.model, weights, found, findings, fitted)
+        repertoire = Repertoire(self.context.runtime.source.name, weights, found, findings, fitted)
         repertoire.save(self.folder)
         self.store.tokens = 0
         return repertoire

@@ -1,23 +1,27 @@
 """The page and the summary of a repertoire."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from outrider import distributed
 from outrider.algorithms.psra.repertoire import PAGE_FILE, Repertoire
-from outrider.console import Display
-from outrider.report.browser import shortened
+from outrider.evaluation.history import Trend
 from outrider.report.charts import Chart
-from outrider.report.exhibits import ReportTable
+from outrider.report.methods import ReportTable, cell_text, shortened
 from outrider.report.page import drawn, write_page
+from outrider.types import Metrics
+
+logger = logging.getLogger(__name__)
 
 CONDITIONS = ("unguided", "placebo", "instruction", "exemplars")
 
 
 @distributed.once
-def write_strategies(repertoire: Repertoire, folder: Path, display: Display) -> None:
+def write_strategies(repertoire: Repertoire, folder: Path) -> None:
     found, scores = repertoire.findings, repertoire.findings["predictor"]
     passed, tested = len(repertoire.strategies), len(repertoire.candidates)
     headline = f"{passed} of {tested} candidates passed" if passed else "No strategy passed"
@@ -41,7 +45,7 @@ def write_strategies(repertoire: Repertoire, folder: Path, display: Display) -> 
     ]
     write_page(
         folder / PAGE_FILE,
-        "strategies.html",
+        Path(__file__).with_name("page.html"),
         model=repertoire.model,
         passed=passed,
         headline=headline,
@@ -50,10 +54,10 @@ def write_strategies(repertoire: Repertoire, folder: Path, display: Display) -> 
         charts=drawn(_charts(repertoire)),
         exemplars=ReportTable("Exemplars", ["Candidate", "Problem", "Solution"], exemplars),
     )
-    display.say("\n  ".join([f"{headline}.", *evidence]))
+    logger.info("\n  ".join([f"{headline}.", *evidence]))
     for name, instruction, *shares, lift, p, _, verdict in verdicts.rows:
-        display.say(f"{name} {verdict}, {shares[0]} → {shares[2]} ({lift}, p = {p}): {instruction}")
-    display.say(f"The page is in {folder / PAGE_FILE}")
+        logger.info(f"{name} {verdict}, {shares[0]} → {shares[2]} ({lift}, p = {p}): {instruction}")
+    logger.info(f"The page is in {folder / PAGE_FILE}")
 
 
 def _verdicts(repertoire: Repertoire) -> ReportTable:
@@ -110,3 +114,36 @@ def _charts(repertoire: Repertoire) -> Iterator[Chart]:
         curve = rescue.get(key, [])
         chart.add(name, range(1, len(curve) + 1), curve, before=key == "unguided")
     yield chart
+
+
+def run_tables(metrics: list[Metrics], trends: dict[str, Trend]) -> Iterator[ReportTable]:
+    """The tables in a PSRA run's report: its strategies, and the problems that it recovered."""
+    last = metrics[-1] if metrics else {}
+    if not (arms := last.get("psra/arms")):
+        return
+    columns = {"success": "Success", "budget": "Budget share", "steerability": "Steerability"}
+    columns |= {"occupancy": "Unguided occupancy", "status": "Status"}
+    rows = [
+        [arm, text, *(last.get(f"psra/{c}/{arm}") for c in columns)] for arm, text in arms.items()
+    ]
+    headings = ["Arm", "Instruction", *columns.values()]
+    yield ReportTable(
+        "Strategies at the last step", headings, [list(map(cell_text, row)) for row in rows]
+    )
+
+    counts = [last[f"psra/{key}"] for key in ("unsolved", "recovered", "recovered_by_switching")]
+    recovery: list[list[Any]] = [["training problems, once met again", *counts]]
+    for name, trend in trends.items():
+        unsolved = trend.first.tally().correct.count(0)
+        recovery.append([name, unsolved, len(trend.comparisons[-1].entered), None])
+    headings = [
+        "Problems",
+        "Unsolved at first",
+        "Recovered",
+        "Share",
+        "First solved by another strategy",
+    ]
+    rows = [[name, a, b, b / a if a else None, other] for name, a, b, other in recovery]
+    yield ReportTable(
+        "Recovery, without guidance", headings, [list(map(cell_text, row)) for row in rows]
+    )

@@ -1,5 +1,6 @@
 """Training: probe every arm, spend a pooled budget where groups may become mixed, and transfer."""
 
+import logging
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +10,26 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from outrider import distributed
-from outrider.algorithms.part import Panels, Part, Step
+from outrider.algorithms.context import MethodContext
+from outrider.algorithms.part import Part, Step
 from outrider.algorithms.psra import allocation
+from outrider.algorithms.psra.command import STRATEGIES
+from outrider.algorithms.psra.config import DiscoveryConfig
 from outrider.algorithms.psra.discovery import Discovery, guided_prompt
+from outrider.algorithms.psra.page import run_tables, write_strategies
 from outrider.algorithms.psra.repertoire import TEXT_FILE, Repertoire, copy_repertoire
 from outrider.algorithms.psra.tracking import NONE, Tracker
-from outrider.config import Count, DiscoveryConfig, Texts, TrainConfig
+from outrider.config.commands import Command
+from outrider.config.fields import Count, Texts
+from outrider.config.training import TrainConfig
 from outrider.data.column_mapping import text_of
 from outrider.errors import InputError
 from outrider.evaluation.counts import content_keys
+from outrider.evaluation.history import Trend
+from outrider.report.methods import Panels, ReportTable
 from outrider.types import Batch, Floats, Group, Ints, Metrics, Problem, Request, TrainingSample
+
+logger = logging.getLogger(__name__)
 
 GENERIC = [
     "Name the unknowns, write equations for them, and solve those.",
@@ -57,12 +68,14 @@ class Psra(Part):
     """Use only so many, those with the largest lift."""
     generic: bool = False
     """A control: five fixed instructions in place of a repertoire."""
-    instructions: Texts = []  # noqa: RUF012
+    instructions: Texts = []
     """A control: your own instructions in place of a repertoire."""
     discovery: DiscoveryConfig = DiscoveryConfig()
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token"}}
     needs_verdicts: ClassVar[bool] = True
+    may_change: ClassVar[set[str]] = {"repertoire"}  # a run has its own copy
+    commands: ClassVar[dict[str, Command]] = {"strategies": STRATEGIES}
     drops_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
         "PSRA: success of each arm's probes": ("share", {"psra/success/*": ""}),
@@ -71,13 +84,13 @@ class Psra(Part):
         "PSRA: use without guidance": ("share of unguided probes", {"psra/occupancy/*": ""}),
     }
 
-    _context: Any = None
-    _found: Any = None
-    _tracker: Any = None
-    _arms: dict[str, str] = {}  # noqa: RUF012
-    _state: dict[str, Any] = {}  # noqa: RUF012
-    _metrics: Metrics = {}  # noqa: RUF012
-    _unguided: dict[int, tuple[Problem, int]] = {}  # noqa: RUF012
+    _context: MethodContext
+    _found: Repertoire | None = None
+    _tracker: Tracker
+    _arms: dict[str, str] = {}
+    _state: dict[str, Any] = {}
+    _metrics: Metrics = {}
+    _unguided: dict[int, tuple[Problem, int]] = {}
     """For each guided prompt of the step, by its identity: its problem and its strategy."""
 
     @property
@@ -89,6 +102,8 @@ class Psra(Part):
             raise InputError(
                 "Give one of --psra.repertoire, --psra.generic and --psra.instructions."
             )
+        if self.repertoire:
+            self.repertoire = self.repertoire.absolute()
         if self.repertoire and not (config.out / "strategies" / TEXT_FILE).exists():
             _usable(Repertoire.load(self.repertoire), self.repertoire)
 
@@ -96,7 +111,7 @@ class Psra(Part):
         found = self.discovery.candidates if self.needs_base else len(self.instructions or GENERIC)
         return self.probes * (1 + (self.strategies or found)) + self.budget
 
-    def start(self, context: Any) -> None:
+    def start(self, context: MethodContext) -> None:
         self._context, named = context, {}
         if self.needs_base:
             self._found = self._repertoire(context.folder.path / "strategies")
@@ -107,7 +122,7 @@ class Psra(Part):
             self._arms = {f"s{number}": text for number, text in enumerate(chosen, 1)}
         self._tracker = Tracker(list(named.values()), self._state)
         for name, text in self._arms.items():
-            context.display.say(f"  {name:<11}{text}")
+            logger.info(f"  {name:<11}{text}")
 
     def explore(self, step: Step) -> list[Group]:
         self._metrics = {"arms": {"unguided": ""} | self._arms, "embedding_seconds": 0.0}
@@ -155,18 +170,21 @@ class Psra(Part):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = state
 
+    @classmethod
+    def tables(
+        cls, folder: Path, metrics: list[Metrics], trends: dict[str, Trend]
+    ) -> list[ReportTable]:
+        """Show the strategies at the last step, and the problems that were recovered."""
+        return list(run_tables(metrics, trends))
+
     def _repertoire(self, own: Path) -> Repertoire:
         """The run keeps a copy, so that it resumes whatever becomes of the original."""
-        from outrider.algorithms.psra.page import write_strategies
-
         weights = self._context.base.fingerprint()
         if self._context.step == 1 and self.repertoire:
             Repertoire.load(self.repertoire).check_base(weights)
             copy_repertoire(self.repertoire, own)
         elif self._context.step == 1:
-            write_strategies(
-                Discovery(self._context, self.discovery, own).run(), own, self._context.display
-            )
+            write_strategies(Discovery(self._context, self.discovery, own).run(), own)
         found = _usable(Repertoire.load(own), own)
         found.check_base(weights)
         return found
@@ -177,8 +195,8 @@ class Psra(Part):
         guided = iter(self._context.pose(prompts, "guided"))
         posed = [[problem, *(next(guided) for _ in texts)] for problem in step.problems]
         self._unguided = {
-            id(each.tokens): (row[0], place)
-            for row in posed
+            id(each.tokens): (problem, place)
+            for problem, row in zip(step.problems, posed, strict=True)
             for place, each in enumerate(row[1:])
             if each
         }
@@ -214,6 +232,7 @@ class Psra(Part):
         ), opportunity
 
     def _embed(self, pairs: list[tuple[Ints, Ints]]) -> tuple[Ints, Floats]:
+        assert self._found
         began, space = time.perf_counter(), self._found.space
         states = self._context.base.embed(pairs)
         found = space.components(states), space.predict(states.prompt_end)

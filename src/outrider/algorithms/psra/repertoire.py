@@ -13,19 +13,19 @@ from safetensors.numpy import load_file, save
 
 from outrider import distributed, storage
 from outrider.algorithms.psra.space import Space
-from outrider.config import Settings
+from outrider.config.fields import Record
 from outrider.errors import InputError, first_line
 
 TEXT_FILE, SPACE_FILE, PAGE_FILE = "repertoire.toml", "space.safetensors", "report.html"
 HEADER = "# To try other wording, edit an `instruction` and run `outrider strategies` again.\n"
 
 
-class Exemplar(Settings):
+class Exemplar(Record):
     problem: str
     solution: str
 
 
-class Certificate(Settings):
+class Certificate(Record):
     instruction: str
     """The wording that was tested."""
     passed: bool
@@ -38,7 +38,7 @@ class Certificate(Settings):
     footprint_occupancy: float
 
 
-class Strategy(Settings):
+class Strategy(Record):
     name: str
     instruction: str
     components: list[int]

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from outrider.types import Floats, HiddenStates, Ints
+from outrider.models.hidden_states import HiddenStates
+from outrider.types import Floats, Ints
 
 DIMENSIONS, MOST_PROMPT_DIMENSIONS, PROBLEMS_PER_DIMENSION = 8, 64, 8
 NEIGHBOURS = 3

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outrider import distributed, fingerprints
+from outrider import console, distributed, fingerprints
+from outrider.algorithms.context import MethodContext
+from outrider.models.hidden_states import HiddenStates
 from outrider.rewards.verifier import Attempt
-from outrider.rollouts.step import graded
+from outrider.rollouts.generator import RolloutGenerator
 from outrider.storage import read_json, write_whole
-from outrider.types import Completion, HiddenStates, Ints, Problem, Request
+from outrider.types import Completion, Ints, Problem, Request
 
 DISCOVERY = 2
 """Sets its random numbers apart from training's and evaluation's."""
@@ -28,7 +30,7 @@ class Trials(NamedTuple):
 
 
 class TrialStore:
-    def __init__(self, context: Any, folder: Path) -> None:
+    def __init__(self, context: MethodContext, folder: Path) -> None:
         self.context, self.folder = context, folder / "samples"
         self.tokens = 0
         """All that were generated for what has been asked, now or in an earlier run."""
@@ -39,7 +41,7 @@ class TrialStore:
 
     def sample(self, what: str, problems: Sequence[Problem], count: int) -> Trials:
         rows, size = [], max(1, ROLLOUTS_PER_FILE // count)
-        with self.context.display.activity(what, len(problems) * count):
+        with console.activity(what, len(problems) * count):
             for start in range(0, len(problems), size):
                 rows += self._stored(problems[start : start + size], count)
         self.tokens += sum(len(tokens) for tokens, _, _ in rows)
@@ -74,9 +76,8 @@ class TrialStore:
         return rows
 
     def _sampled(self, problems: Sequence[Problem], count: int, key: int) -> list[Any]:
-        rollouts = self.context.runtime.rollouts(DISCOVERY, key)
-        groups = rollouts.sample([Request(problem, count) for problem in problems])
-        self.context.runtime.sampler.sleep()
+        with self.context.sampling(DISCOVERY, key) as rollouts:
+            groups = rollouts.sample([Request(problem, count) for problem in problems])
         return [
             (r.tokens.tolist(), r.text, int(r.verdict.correct))
             for group in groups
@@ -89,5 +90,5 @@ class TrialStore:
             finished = tokens[-1] in runtime.source.end_tokens
             completion = Completion(np.array(tokens), np.empty(0), np.empty(0), finished)
             attempts.append(Attempt(problems[place // count], completion, text))
-        (rollouts,) = graded([attempts], runtime.rewards)
-        return [(r.tokens.tolist(), r.text, int(r.verdict.correct)) for r in rollouts]
+        (batch,) = RolloutGenerator(runtime.rewards).grade([((), attempts, False)])
+        return [(r.tokens.tolist(), r.text, int(r.verdict.correct)) for r in batch[()]]

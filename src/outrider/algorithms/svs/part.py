@@ -8,18 +8,24 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, zip_longest
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from outrider.algorithms.part import Panels, Part, Solve, Step
+from outrider.algorithms.context import MethodContext
+from outrider.algorithms.part import Part, Solve, Step
 from outrider.algorithms.svs import prompts, screening
-from outrider.config import Count, TrainConfig, Turns
+from outrider.config.fields import Count, Turns
+from outrider.config.training import TrainConfig
 from outrider.data.clean_rows import clean_row
 from outrider.data.column_mapping import extended, text_of
 from outrider.data.overlap import words_of
 from outrider.errors import InputError
+from outrider.evaluation.history import Trend
+from outrider.report.methods import COVERAGE, Panels, ReportTable, log_table
 from outrider.rewards.final_answer import after_thinking
+from outrider.runs.folder import METHOD_LOGS
 from outrider.types import Group, Messages, Metrics, Problem, Request, Rollout, Verdict
 
 Accuracy = Annotated[float, Field(ge=0, le=1)]
@@ -64,6 +70,7 @@ class Svs(Part):
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "token", "clip_high": 0.28}}
     needs_verdicts: ClassVar[bool] = True
+    helps_with: ClassVar[tuple[str, ...]] = (COVERAGE,)
     drops_unmixed: ClassVar[bool] = True
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(
         ("countdown", "gym", "choice"),
@@ -82,8 +89,8 @@ class Svs(Part):
         ),
     }
 
-    _context: Any = None
-    _metrics: Metrics = {}  # noqa: RUF012
+    _context: MethodContext
+    _metrics: Metrics = {}
     _cost: float = 0.0
     """The rollouts that a synthesis has lately led to."""
     _barren: int = 0
@@ -110,7 +117,7 @@ class Svs(Part):
         unlimited = self.source_band[1] * self.syntheses * (1 + group_size)
         return group_size * (1 + (self.budget or unlimited))
 
-    def start(self, context: Any) -> None:
+    def start(self, context: MethodContext) -> None:
         self._context = context
 
     def extend(self, step: Step, groups: list[Group], solve: Solve) -> list[Group]:
@@ -155,6 +162,22 @@ class Svs(Part):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._cost, self._barren = state["cost"], state["barren"]
 
+    @classmethod
+    def tables(
+        cls, folder: Path, metrics: list[Metrics], trends: dict[str, Trend]
+    ) -> list[ReportTable]:
+        """Show some of the accepted variants, and some of those that earned nothing."""
+        shared = {"step": "Step", "source": "Original", "prompt": "Variant"}
+        accepted = shared | {"answer": "Answer", "accuracy": "Solved"}
+        return [
+            log_table("Accepted variants", folder / METHOD_LOGS / "variants.jsonl", accepted),
+            log_table(
+                "Variants that earned nothing",
+                folder / METHOD_LOGS / "rejected.jsonl",
+                shared | {"fate": "Why"},
+            ),
+        ]
+
     def _synthesise(
         self, step: Step, groups: list[Group], allowance: float
     ) -> dict[Group, list[Synthesis]]:
@@ -165,7 +188,7 @@ class Svs(Part):
         each_costs = self.syntheses * (1 + (self._cost or step.group_size / 2))
         seeds = list(in_turn)
         seeds = seeds[: max(1, int(min(allowance / each_costs, len(seeds))))]
-        asked = self._context.ask([self._request(*seed) for seed in seeds])
+        asked = self._context.ask([self._request(*seed) for seed in seeds], "synthesis")
         fitting = [(problem, seed) for problem, seed in zip(asked, seeds, strict=True) if problem]
         written = step.rollouts.sample([Request(problem, self.syntheses) for problem, _ in fitting])
         return {
@@ -243,7 +266,7 @@ class Svs(Part):
         tokens, rollouts = Counter[str](), Counter[str]()
         for group in sampled:
             for rollout in group.rollouts + group.unscored:
-                tokens[group.kind] += len(rollout.tokens)
+                tokens[group.kind] += rollout.length
                 rollouts[group.kind] += 1
         in_band = {each.variant for each in syntheses if each.fate == IN_BAND}
         fates = Counter(each.fate for each in syntheses if each.fate != IN_BAND)

@@ -1,16 +1,17 @@
-"""The least memory that a run takes on each device, from the model's config alone."""
+"""The least memory that a planned run takes on each device, from the model's config alone."""
 
-from functools import partial
 from typing import NamedTuple
 
-from outrider.config import TrainConfig
-from outrider.models import budgets
+from outrider.config.training import TrainConfig
+from outrider.models.memory import (
+    LEAST_MICRO_BATCH_TOKENS,
+    LOGIT_BYTES,
+    LOGIT_COPIES,
+    RUNTIME_BYTES,
+    MemoryModel,
+)
 from outrider.models.policy import add_adapters, weightless
 from outrider.models.source import ModelSource
-
-RUNTIME_BYTES = {True: 2e9, False: 0.7e9}
-"""On a GPU, its context and NCCL's buffers; on a CPU, Python and PyTorch."""
-LOGIT_COPIES = 3
 
 
 class Machine(NamedTuple):
@@ -36,37 +37,44 @@ class Sizing:
         self, config: TrainConfig, machine: Machine, base: bool
     ) -> dict[str, dict[str, float]]:
         """By stage and item. `base` is whether the method embeds with the frozen base."""
-        width, lora = machine.width, config.lora.rank
-        trained, copy = lora * self.per_lora_rank or self.parameters, width * self.parameters
-        copies = (bool(lora or base or (config.loss.kl and not config.reference))) + bool(
-            config.reference
+        lora, width = config.lora.rank, machine.width
+        trained = 4 * (lora * self.per_lora_rank or self.parameters)
+        memory = MemoryModel(
+            self.model,
+            self.parameters,
+            trained,
+            bool(lora),
+            width,
+            machine.gpu,
+            machine.ranks,
+            config.offload,
         )
-        # Each rank holds its share of these, or none if they are offloaded.
-        share = 0 if config.offload and machine.gpu else 1 / machine.ranks
+        copy, keeps_base = (
+            memory.weight_copy,
+            lora or base or (config.loss.kl and not config.reference),
+        )
         lasting = {
             "runtime": RUNTIME_BYTES[machine.gpu],
-            "trained weights and moments": 12 * trained * share,
-            "frozen weights": copies * copy * share,
+            "trained weights and moments": 3 * memory.shard(trained),
+            "frozen weights": (bool(keeps_base) + bool(config.reference)) * memory.shard(copy),
         }
-        layers, heads, size = budgets.key_value_shape(self.model)
-        cached = 2 * layers * heads * size * (width if machine.gpu else 4)
-        tokens = config.cache_tokens or self.longest * config.group_size
-        sampling = {"sampler's weights": copy / config.team, "cache": tokens * cached / config.team}
+        cache = (config.cache_tokens or self.longest * config.group_size) * memory.cache_per_token
+        sampling = {"sampler's weights": copy / config.team, "cache": cache / config.team}
         if config.sampler == "vllm" and machine.gpu:
             granted = config.vllm.memory_share * machine.bytes
             sampling["vLLM's further cache"] = max(0, granted - sum(sampling.values()))
 
-        sharded = machine.ranks > 1 or config.offload
-        whole = self.ends + 2 * self.layer
-        casts = copy * (width < 4 and not lora)
-        kept = partial(budgets.activation_bytes, self.model, width, bool(lora))
-        budget = config.token_budget or budgets.LEAST_MICRO_BATCH_TOKENS
+        if machine.ranks > 1 or config.offload:
+            in_use = (self.ends + 2 * self.layer) * (width if lora else 2 * width + 4)
+        else:
+            in_use = copy if width < 4 and not lora else 0
+        budget, kept = config.token_budget or LEAST_MICRO_BATCH_TOKENS, memory.activations_per_token
         recompute = machine.gpu if config.recompute is None else config.recompute
         learning = {
-            "gradients": 4 * trained * share,
-            "weights in use": whole * (width + (width + 4) * (not lora)) if sharded else casts,
+            "gradients": memory.shard(trained),
+            "weights in use": in_use,
             "activations": max(budget * kept(recompute), self.longest * kept(True)),
-            "logits": LOGIT_COPIES * budgets.LOGIT_BYTES[machine.gpu],
+            "logits": LOGIT_COPIES * LOGIT_BYTES[machine.gpu],
         }
         return {"sampling": lasting | sampling, "learning": lasting | learning}
 

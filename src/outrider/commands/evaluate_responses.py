@@ -1,0 +1,132 @@
+"""`outrider eval --responses`: evaluating responses that exist already."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from outrider import console
+from outrider.config.commands import EvalConfig
+from outrider.data.column_mapping import RawExample
+from outrider.data.dataset import LoadedDataset, bulk_allocation, read_tables
+from outrider.data.responses import (
+    Answered,
+    Problems,
+    ResponseTable,
+    ScoreReader,
+    text_attempt,
+    unread_problem,
+)
+from outrider.errors import InputError
+from outrider.evaluation.eval_sets import split
+from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.evaluator import Evaluator
+from outrider.rewards.combined import Rewards
+from outrider.rewards.verifier import Attempt
+from outrider.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_responses(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
+    with bulk_allocation():
+        found, score_column, caveats = _responses_by_evaluation(config)
+    names = list(dict.fromkeys(name for _, name in found))
+    rewards: Rewards | ScoreReader
+    if score_column:
+        rewards = ScoreReader(score_column, config.verdict_threshold)
+    else:
+        firsts = [rows[0].item for problems in found.values() for rows in problems.values()]
+        rewards = Rewards.for_items(config, firsts)
+    with closing(rewards):
+        if isinstance(rewards, Rewards):
+            rewards.refuse_text_alone()
+        folder.write_config(config)
+        folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
+        for (step, name), by_problem in sorted(found.items(), key=lambda pair: pair[0][0]):
+            problems, short = _with_enough_samples(list(by_problem.values()), config)
+            items = [rows[0].item for rows in problems if isinstance(rows[0].item, RawExample)]
+            file = folder.sample_file(step, names.index(name))
+            evaluator = Evaluator(config, rewards, file, items)
+            with console.activity(f"grading {name}"):
+                evaluator.store(_attempts(problems, rewards))
+            yield evaluator.conclude(name, step, {}, [*caveats, *short])
+
+
+def _with_enough_samples(
+    problems: list[list[Answered]], config: EvalConfig
+) -> tuple[list[list[Answered]], list[str]]:
+    """The problems to evaluate, and a caveat if --samples has left some out."""
+    least = config.samples if "samples" in config.model_fields_set else 1
+    problems = problems[: config.limit]
+    kept = [rows for rows in problems if sum(len(row.texts) for row in rows) >= least]
+    if not kept:
+        raise InputError(f"No problem has {least} responses. Lower --samples, or leave it out.")
+    if short := len(problems) - len(kept):
+        return kept, [f"{short:,} problems have fewer than {least} samples, and were left out."]
+    return kept, []
+
+
+def _responses_by_evaluation(
+    config: EvalConfig,
+) -> tuple[dict[tuple[int, str], dict[Any, list[Answered]]], str | None, list[str]]:
+    """By step and set and then by problem; the column of their scores, if used; and caveats."""
+    problems = Problems(config.data, config) if config.data else None
+    found: dict[tuple[int, str], dict[Any, list[Answered]]] = defaultdict(lambda: defaultdict(list))
+    unread, score_columns = LoadedDataset("", []), set[str | None]()
+    for table in read_tables(config.responses, "test", config, config.response_column):
+        if "step" in table.columns:  # a trainer's dumps are named after their steps
+            table.label = Path(table.name).resolve().parent.name
+        for name, part in split(table, config).items():
+            reader = ResponseTable(
+                part, config, problems, config.score_column, may_trust_scores=True
+            )
+            score_columns.add(reader.score)
+            if len(score_columns) > 1:
+                raise InputError(
+                    f"{table.name} would be graded in another way than the files before it. "
+                    f"Evaluate them apart, or give --data or --score-column for all."
+                )
+            for each in reader:
+                if not isinstance(each.item, RawExample):
+                    unread.left_out[table.name, each.item].append(each.number)
+                    continue
+                if not each.item.prompt:
+                    raise InputError(
+                        f"{table.name}, row {each.number} has neither a prompt nor an id, so the "
+                        f"samples of its problem cannot be told. Name one with --prompt-column."
+                    )
+                problem = each.item.text, each.item.answer
+                found[_step_of(each, table.name), name][problem].append(each)
+    for note in unread.notes():
+        logger.warning(note)
+    if not found:
+        raise InputError("No response is left.")
+    return found, score_columns.pop(), unread.caveats()
+
+
+def _step_of(answered: Answered, source: str) -> int:
+    """Responses from different steps are of different models, and must not be pooled."""
+    value = answered.row.get("step")
+    if found := re.fullmatch(r"(?:[A-Za-z_]+-?)?(\d+)(?:\.0*)?", str(value or 0).strip()):
+        return int(found[1])
+    raise InputError(
+        f"{source}, row {answered.number}: its step is {value!r:.40}. That column is read as the "
+        f"training step, so make it a whole number, or rename it."
+    )
+
+
+def _attempts(
+    problems: list[list[Answered]], rewards: Rewards | ScoreReader
+) -> Iterator[list[Attempt]]:
+    for rows in problems:
+        assert isinstance(rows[0].item, RawExample)
+        problem = unread_problem(rows[0].item)
+        replies = (reply for row in rows for reply in zip(row.texts, row.finished, strict=True))
+        attempts = [text_attempt(problem, *reply) for reply in replies]
+        if isinstance(rewards, ScoreReader):
+            rewards.expect(attempts, [score for row in rows for score in row.scores or ()])
+        yield attempts

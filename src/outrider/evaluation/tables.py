@@ -1,0 +1,89 @@
+"""Evaluations as lines and tables in the terminal."""
+
+import logging
+
+from outrider import console
+from outrider.evaluation.evaluation import Evaluation, Interval
+from outrider.evaluation.history import History
+from outrider.evaluation.pass_at_k import doublings
+
+logger = logging.getLogger(__name__)
+
+RARE = ("timed out", "unscored")
+
+
+def _reward(result: Evaluation) -> str:
+    return "none" if result.reward is None else f"{result.reward:.3f}"
+
+
+def _change_table(
+    first: Evaluation, last: Evaluation, with_failures: bool
+) -> tuple[list[str], list[list[str]]]:
+    before, after = _rows(first, with_failures), _rows(last, with_failures)
+    rows = [
+        [label, f"{a:.1%}", f"{b:.1%}", f"{100 * (b - a):+.1f}"]
+        for label in before
+        if label in after
+        for a, b in [(before[label][0], after[label][0])]
+        if a or b or label not in RARE
+    ]
+    return ["", "reference" if first.step < 0 else "before", f"step {last.step}", "change"], rows
+
+
+def _interval_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
+    rows = [
+        [label, f"{value:.1%}", " to ".join(f"{end:.1%}" for end in interval or ())]
+        for label, (value, interval) in _rows(result).items()
+        if value or label not in RARE
+    ]
+    return ["", "share", "95% interval"], rows
+
+
+def _rows(
+    result: Evaluation, with_failures: bool = True
+) -> dict[str, tuple[float, Interval | None]]:
+    n, correct_if_answered = result.samples, None
+    if result.no_answer is not None:
+        correct_if_answered = result.pass_at[1] / ((1 - result.no_answer) or 1)
+    rows: dict[str, tuple[float | None, Interval | None]] = {
+        **{f"pass@{k}": (result.pass_at[k], result.pass_at_interval[k]) for k in doublings(n)},
+        f"avg@{n}": (result.avg, result.avg_interval),
+        "majority vote": (result.majority, result.majority_interval),
+    }
+    failures = {
+        "no answer": (result.no_answer, None),
+        "correct, of those with an answer": (correct_if_answered, None),
+        "timed out": (result.timed_out, None),
+        "unscored": (result.unscored, None),
+    }
+    rows |= failures if with_failures else {}
+    return {label: (value, ends) for label, (value, ends) in rows.items() if value is not None}
+
+
+def show_evaluation(result: Evaluation) -> None:
+    """Log one line with an evaluation's pass@1 and its largest pass@k."""
+    ks = sorted({1, result.samples} & result.pass_at.keys())
+    scores = (
+        "  ".join(f"pass@{k} {result.pass_at[k]:.1%}" for k in ks) or f"reward {_reward(result)}"
+    )
+    logger.info(f"{result.when}  {result.dataset}  {scores}")
+
+
+def show_history(history: History) -> None:
+    """Log a table for each evaluation set, its caveats, and what its change means."""
+    for evaluations, caveats, on_all_problems in history.summaries():
+        first, last = evaluations[0], evaluations[-1]
+        problems = "problems" if on_all_problems else "shared problems"
+        logger.info(f"\n{last.dataset}: {last.problems} {problems}, {last.samples} samples each")
+        if not last.pass_at:
+            console.table(["", "mean reward"], [[e.when, _reward(e)] for e in evaluations])
+        elif first is last:
+            console.table(*_interval_table(last))
+        else:
+            console.table(*_change_table(first, last, on_all_problems))
+        if last.pass_at and last.no_answer is None:
+            logger.info("Only a built-in verifier tells a wrong answer from no answer.")
+        for caveat in caveats:
+            logger.warning(f"{last.dataset}: {caveat}")
+    for dataset, finding in history.findings().items():
+        logger.info(f"{dataset}: {finding.name}. {finding.meaning}")

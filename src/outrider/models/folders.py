@@ -1,0 +1,25 @@
+"""What a folder of weights may hold, beside a plain Hugging Face model."""
+
+import shlex
+from pathlib import Path
+
+from outrider.errors import InputError
+
+ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
+
+
+def refuse_shards(folder: Path) -> None:
+    if (folder / SHARDS).is_dir():
+        raise InputError(
+            f"{folder} is a sharded checkpoint. Make a model of it with: outrider export "
+            f"{shlex.quote(str(folder))} --out DIR"
+        )
+    for actor in folder, folder / "actor":
+        fsdp = any(actor.glob("model_world_size_*_rank_*.pt"))
+        if fsdp or (actor / "dist_ckpt").is_dir():
+            target = shlex.quote(str(actor / "merged"))
+            raise InputError(
+                f"{folder} holds verl's unmerged shards. Merge them with: python -m "
+                f"verl.model_merger merge --backend {'fsdp' if fsdp else 'megatron'} "
+                f"--local_dir {shlex.quote(str(actor))} --target_dir {target}"
+            )

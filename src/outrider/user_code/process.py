@@ -1,0 +1,27 @@
+"""Borrowing process-wide state of PyTorch and transformers, and handing it back as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from a fixed seed on the CPU, where new weights are made."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide the bars that transformers shows while it loads and saves weights."""
+    shown = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            transformers.logging.enable_progress_bar()
