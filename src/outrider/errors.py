@@ -1,4 +1,4 @@
-"""The one error that users are meant to see without a traceback."""
+"""The errors that users see without a traceback, and helpers for their messages."""
 
 import re
 from collections.abc import Iterable
@@ -6,26 +6,28 @@ from difflib import get_close_matches
 
 
 class InputError(Exception):
-    """A model, file or setting that cannot be used. The message names the cause and the cure."""
+    """A model, file or setting cannot be used. The message names the cause and the fix."""
 
 
 class Diverged(InputError, FloatingPointError):
-    """The weights have become unusable, and must not be saved."""
+    """Training has diverged: the weights are unusable, and must not be saved."""
 
 
 class NoVerdicts(InputError):
-    """Something needs to know which responses are correct, and the rewards do not say."""
+    """A feature needs to know which responses are correct, but the rewards do not say."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest known name, or "" if none is close."""
     matches = get_close_matches(name, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or its type's name if it has no message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which text could drive a terminal."""
+    """Escape the control characters with which untrusted text could drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)

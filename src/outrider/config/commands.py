@@ -4,11 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from outrider.config.engine import EngineConfig, RunConfig
 from outrider.config.fields import (
@@ -31,66 +27,79 @@ Temperatures = Annotated[list[NonNegativeFloat], ONE_OR_MORE, Field(min_length=1
 
 
 class GradeConfig(ResponsesConfig):
-    """General"""
+    """General
+
+    The settings of `outrider grade`.
+    """
 
     responses: Annotated[OneOrMore, Field(min_length=1)]
-    """Files of responses."""
+    """The files of responses to grade."""
     data: OneOrMore = []
-    """The problems, where the responses come without their answers or tests."""
+    """The problems, if the responses come without their answers or tests."""
     out: Path | None = None
-    """A new JSONL file for the rows, with their verdicts."""
+    """A new JSONL file for the input rows, with their verdicts and rewards added."""
 
 
 class DataConfig(PromptConfig):
-    """General"""
+    """General
+
+    The settings of `outrider data`.
+    """
 
     data: Sources
-    """Files, folders, Hub data sets or task:NAME."""
+    """The problems: files, folders, Hub data sets or task:NAME."""
     model: Location | None = None
-    """The model whose template and tokenizer to apply. No weights are loaded."""
+    """The model whose chat template and tokenizer to apply. No weights are loaded."""
     eval_data: OneOrMore = []
-    """Held-out problems to look for among the others."""
+    """Held-out problems to check for overlap with the others (contamination)."""
     out: Path | None = None
     """A new JSONL file for the problems as they were read."""
 
 
 class EndpointConfig(Settings):
-    """Endpoints"""
+    """Endpoints
+
+    The settings for sampling from an OpenAI-compatible server.
+    """
 
     may_change = {"api_key_env", "concurrent_requests", "retries"}
 
     endpoint: ServerUrl | None = None
     """The URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
     api_key_env: VariableName = USUAL_KEY_VARIABLE
-    """The environment variable that holds the endpoint's key."""
+    """The environment variable that holds the endpoint's API key."""
     concurrent_requests: Workers = 16
-    """The most requests that the endpoint has open at once."""
+    """The maximum number of requests in flight to the endpoint."""
     retries: Annotated[int, Field(ge=0, le=1000)] = 8
-    """How often a request is repeated after a rate limit, a server error or a lost connection."""
+    """How often a request is retried after a rate limit, a server error or a lost connection."""
 
 
 class EvalConfig(RunConfig, ResponsesConfig, EndpointConfig, SamplingParams):
-    """General"""
+    """General
+
+    The settings of `outrider eval`.
+    """
 
     marks = {"reward", "samples", "concurrent_requests", "split_by"}
 
     model: Annotated[list[str], ONE_OR_MORE] = []
-    """Models, LoRA adapters or folders of checkpoints; with --endpoint, the served name."""
+    """Models, LoRA adapters or folders of checkpoints. With --endpoint, the served model name."""
     data: OneOrMore = []
-    """Files, folders, Hub data sets or task:NAME."""
+    """The problems: files, folders, Hub data sets or task:NAME."""
     base_model: Location | None = None
-    """The model under an adapter, where it is no longer where the adapter says."""
+    """The base model of a LoRA adapter, if it is no longer at the path that the adapter names."""
     responses: OneOrMore = []
     """Files of existing responses to evaluate, in place of a model."""
     score_column: str | None = None
-    """Take those responses' verdicts from this column, which holds 0 and 1, or true and false."""
+    """Read whether each of --responses is correct from this column, instead of grading it. The
+    column holds 0 and 1, or true and false."""
     temperature: Temperatures = [1.0]  # type: ignore[assignment]
-    """One or more, each evaluated apart; 0 is greedy."""
+    """One or more sampling temperatures, each evaluated separately. 0 is greedy decoding."""
     resume: bool = Field(default=False, exclude=True)
     """Take the other settings from the evaluation in --out."""
 
     @model_validator(mode="after")
-    def _check_subject(self) -> Self:
+    def _check_what_is_evaluated(self) -> Self:
         if not self.model and not self.responses:
             raise ValueError("--model or --responses is required")
         if self.responses and (self.model or self.endpoint):
@@ -101,64 +110,81 @@ class EvalConfig(RunConfig, ResponsesConfig, EndpointConfig, SamplingParams):
 
 
 class CompareConfig(Output):
-    """General"""
+    """General
+
+    The settings of `outrider compare`.
+    """
 
     runs: Annotated[list[str], ONE_OR_MORE, Field(min_length=1, max_length=2)]
-    """Two runs or evaluations, as DIR or DIR@STEP. Of one, its first and last are compared."""
+    """Two runs or evaluations, as DIR or DIR@STEP. Given only one, its first and last evaluations
+    are compared."""
     out: Path | None = None
-    """A new JSON file for the result at every k, and every problem that entered or left."""
+    """A new JSON file for the result at every k, and the problems that only one side solves."""
 
 
 class ReportConfig(Output):
-    """General"""
+    """General
+
+    The settings of `outrider report`.
+    """
 
     runs: Annotated[list[Path], ONE_OR_MORE, Field(min_length=1)]
     """The folders of runs or evaluations."""
     out: Path | None = None
-    """The page; by default report.html in the one folder, or here for several."""
+    """The HTML file to write. The default is report.html in the run folder, or in the current
+    folder for several runs."""
 
 
 class StudyConfig(Output):
-    """General"""
+    """General
+
+    The settings of `outrider study`.
+    """
 
     study: Annotated[list[Path], ONE_OR_MORE, Field(min_length=1, max_length=1)]
-    """The methods, the seeds and the settings of their runs."""
+    """A TOML file with the methods, the seeds and the settings of their runs."""
     out: Path
     """The study's folder. Runs that it already holds are continued."""
     workers: Workers | None = None
-    """Runs at once; by default one for each GPU, or else for each core."""
+    """The number of concurrent runs. The default is one per GPU, or one per core without GPUs."""
 
 
 class ExportConfig(Output):
-    """General"""
+    """General
+
+    The settings of `outrider export`.
+    """
 
     checkpoint: Annotated[list[Path], ONE_OR_MORE, Field(min_length=1, max_length=1)]
-    """One of a run's checkpoints, or the run for its newest."""
+    """A checkpoint, or a run folder to export its newest checkpoint."""
     out: Path
     """A new folder for the model."""
     base_model: Location | None = None
-    """The model that the run began from, where it has moved."""
+    """The model that the run started from, if it has moved."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """Of the weights. bf16 takes half the space, and rounds small updates away."""
+    """The dtype of the saved weights. bf16 takes half the space, but rounds small updates away."""
 
 
 class CheckConfig(EngineConfig, Output):
-    """General"""
+    """General
+
+    The settings of `outrider check`.
+    """
 
     model: Location | None = None
-    """The model to try; by default a small one with random weights."""
+    """The model to test with. The default is a small one with random weights."""
     max_new_tokens: Length = 32
-    """The length limit of a response."""
+    """The maximum length of a response, in tokens."""
     offload: bool = False
-    """As for outrider train."""
+    """Test with CPU offloading, as in outrider train --offload."""
     lora: LoraConfig = LoraConfig()
 
 
 class Command(NamedTuple):
-    """A command of the command line: its function, its settings and its line of usage."""
+    """A CLI command: its function, its settings schema and its usage line."""
 
     run: Callable[..., Any]
     schema: type[Settings]
     usage: str
     operand: str | None = None
-    """The setting that its arguments give. Without one, it takes a file of settings."""
+    """The setting that positional arguments fill. If it is None, they name a settings file."""

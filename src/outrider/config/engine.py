@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-)
+from pydantic import Field, NonNegativeInt
 
 from outrider.config.fields import Count, JsonTable, Seconds, Settings, Sources, Workers
 from outrider.config.grading import PromptConfig
@@ -14,18 +11,25 @@ from outrider.config.sampling import SetOverrides
 
 
 class VllmConfig(Settings):
-    """vLLM"""
+    """vLLM
+
+    The settings that apply with `--sampler vllm`.
+    """
 
     tensor_parallel: Workers = 1
-    """Ranks that hold one copy of the model between them."""
+    """The number of ranks that share one copy of the model (vLLM's tensor_parallel_size)."""
     memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """Of each GPU's memory, for vLLM's weights and cache while it samples."""
+    """The fraction of each GPU's memory for vLLM's weights and KV cache while it samples (vLLM's
+    gpu_memory_utilization)."""
     options: JsonTable = {}
-    """Further arguments for vllm.LLM, as JSON."""
+    """Further keyword arguments for vllm.LLM, as JSON."""
 
 
 class EngineConfig(Settings):
-    """Hardware and speed"""
+    """Hardware and speed
+
+    The settings that choose the device and the inference engine.
+    """
 
     may_change = {
         *("device", "precision", "sampler", "fast_path", "cache_tokens", "concurrent_rollouts"),
@@ -35,22 +39,23 @@ class EngineConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the model runs."""
     precision: Literal["auto", "fp32", "bf16", "fp64"] = "auto"
-    """Of the arithmetic; auto takes bf16 where it is fast. Trained weights are at least fp32."""
+    """The compute dtype. auto chooses bf16 where it is fast. Trained weights are kept in at least
+    fp32."""
     sampler: Literal["built-in", "vllm"] = "built-in"
-    """What generates the responses."""
+    """The inference engine that generates the responses."""
     fast_path: bool = True
     """Use the fast sampler and learner for the model families that they support."""
     cache_tokens: Annotated[int, Field(gt=0, le=1 << 27)] | None = None
     """The size of the sampler's KV cache, in tokens. By default it is sized from free memory."""
     concurrent_rollouts: Count = 512
-    """The most rollouts that a rank samples at once."""
+    """The maximum number of rollouts that a rank samples at once (like vLLM's max_num_seqs)."""
     rank_timeout: Seconds = 3600
-    """Seconds that a rank waits for the others, before it ends the run."""
+    """The seconds that a rank waits for the others before it ends the run (TRL's ddp_timeout)."""
     vllm: VllmConfig = VllmConfig()
 
     @property
     def team(self) -> int:
-        """So many ranks sample the same prompts together."""
+        """The number of ranks that sample the same prompts together: the tensor-parallel size."""
         return self.vllm.tensor_parallel if self.sampler == "vllm" else 1
 
 
@@ -62,17 +67,17 @@ class RunConfig(EngineConfig, PromptConfig):
 
     may_change = {"out"}
     marks: ClassVar[set[str]] = set()
-    """Settings by which a stored config.toml is known to be of this command."""
+    """The settings whose presence shows that a stored config.toml belongs to this command."""
 
     data: Sources
-    """Files, folders, Hub data sets or task:NAME."""
+    """The problems: files, folders, Hub data sets or task:NAME."""
     out: Path | None = None
     """The folder for results. An evaluation that it already holds is continued."""
     revision: str | None = None
-    """The branch, tag or commit of a model on the Hub. A run stores the commit, and keeps to it."""
+    """The branch, tag or commit of a model on the Hub. A run stores the commit and stays on it."""
     split_by: str = "data_source"
-    """Evaluate apart each value of this column; '' keeps a file whole."""
+    """Make one evaluation set for each value of this column. '' keeps a file as one set."""
     sets: dict[str, SetOverrides] = {}
-    """One evaluation set's own sampling settings, as in --sets.NAME.temperature."""
+    """Sampling settings for a single evaluation set, as in --sets.NAME.temperature."""
     seed: NonNegativeInt = 0
-    """Fixes the order of problems and every sample."""
+    """The random seed. It fixes the order of the problems and every sample."""

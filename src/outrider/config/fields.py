@@ -21,11 +21,12 @@ def _as_text(value: Any) -> Any:
 
 
 def _is_row(value: Any) -> bool:
-    return isinstance(value, dict) and not hasattr(value, "column_names")  # as a DatasetDict has
+    """Whether the value is one row of data. A DatasetDict is a dict too, but has column_names."""
+    return isinstance(value, dict) and not hasattr(value, "column_names")
 
 
 def _as_list(value: Any) -> list[Any]:
-    """A lone source or function stands for a list of one. A list of rows is one source."""
+    """Wrap a single source or function in a list. A list of rows counts as a single source."""
     several = isinstance(value, list | tuple) and not (value and _is_row(value[0]))
     return [_as_text(item) for item in (value if several else [value])]
 
@@ -63,14 +64,14 @@ def _variable_name(name: str) -> str:
 
 USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
 LARGEST_INTEGER = 2**63 - 1
-"""TOML's, in which a run's settings are stored."""
+"""The largest integer in TOML, the format in which a run's settings are stored."""
 MOST_ROLLOUTS = 1 << 22
-"""In one step."""
+"""The maximum number of rollouts in one step."""
 Count = Annotated[int, Field(gt=0, le=1 << 16)]
-"""Of rollouts for one problem, or of passes, rounds or seeds."""
+"""A number of rollouts for one problem, or of epochs, rounds or seeds."""
 Workers = Annotated[int, Field(gt=0, le=4096)]
 Length = Annotated[int, Field(gt=0, le=1 << 24)]
-"""Of one sequence, in tokens."""
+"""The length of one sequence, in tokens."""
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Megabytes = Annotated[int, Field(gt=0, le=1 << 24)]
 ServerUrl = Annotated[str, AfterValidator(_server_url)]
@@ -116,6 +117,6 @@ class Settings(BaseModel):
 
 
 class Record(BaseModel):
-    """Stored data with a fixed set of fields. Unlike settings, it may be changed."""
+    """The base class of stored data with a fixed set of fields. Unlike settings, it is mutable."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)

@@ -3,11 +3,7 @@
 from datetime import date
 from typing import Annotated, Self
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, model_validator
 
 from outrider.config.fields import (
     BUILT_IN_REWARDS,
@@ -27,7 +23,10 @@ from outrider.config.sampling import LengthLimit
 
 
 class Output(Settings):
-    """Output"""
+    """Output
+
+    The settings for console output, which every command has.
+    """
 
     may_change = {"quiet"}
 
@@ -36,64 +35,79 @@ class Output(Settings):
 
 
 class CodeConfig(Settings):
-    """Code tasks"""
+    """Code tasks
+
+    The settings for running generated code in the sandbox.
+    """
 
     may_change = {"python", "unsafe_no_isolation"}
 
     python: Location | None = None
-    """The interpreter that runs generated code; by default Outrider's own."""
+    """The Python interpreter that runs generated code. The default is the one that runs
+    Outrider."""
     seconds: Seconds = 10.0
-    """CPU time for a task's tests, or for each test that feeds standard input."""
+    """The CPU time limit for all of a task's tests, or for each test that feeds standard input."""
     memory_mb: Megabytes = 1024
-    """The memory that generated code may take."""
+    """The memory limit of generated code, in MB."""
     output_mb: Megabytes = 16
-    """The most that it may print, return or write."""
+    """The limit on what generated code prints, returns or writes, in MB."""
     partial_credit: bool = False
     """Reward a wrong solution for each hidden test that it passes."""
     keep_flagged: bool = False
-    """Train also on tasks that are interactive, allow several outputs or hide no test."""
+    """Also train on tasks that are interactive, accept several outputs or have no hidden test."""
     unsafe_no_isolation: bool = False
-    """Run generated code with all of your own rights, where the kernel cannot confine it."""
+    """Run generated code unconfined, with all of your own rights, where the kernel cannot isolate
+    it."""
 
 
 class ColumnConfig(Settings):
-    """Reading problems"""
+    """Reading problems
+
+    The settings that map a data set's columns to prompts, answers and tests.
+    """
 
     prompt_column: str | None = None
-    """The column that holds the prompt, where its name is not a usual one."""
+    """The column that holds the prompt, if its name is not detected."""
     prompt_template: str | None = None
-    """The prompt, with {column} where a column's value goes."""
+    """A template for the prompt, with {column} where a column's value goes."""
     answer_column: str | None = None
-    """The column that holds the reference answer; `a.b` reaches into a nested one."""
+    """The column that holds the reference answer (ground truth). `a.b` names a nested field."""
     answer_form: AnswerForm | None = None
-    """How an answer names an option, or whether any or all of a listed answer are wanted."""
+    """How to read the reference answer. For multiple choice: as the option's letter, text or index.
+    For a list of answers: whether any or all of them are required."""
     options_column: str | None = None
     """The column that holds a multiple-choice problem's options."""
     tests_column: str | None = None
     """The column that holds a code task's tests."""
     ignore_columns: Texts = []
-    """Columns such as split, image or tools, which are to choose no rows and change no prompt."""
+    """Columns such as split, image or tools that should neither select rows nor change prompts."""
 
 
 class GradingConfig(ColumnConfig, Output):
-    """Rewards"""
+    """Rewards
+
+    The settings that choose the rewards and define which responses are correct.
+    """
 
     may_change = {"verdict_from", "verdict_threshold", "grading_workers"}
 
     reward: Annotated[OneOrMore, Field(min_length=1)] = ["auto"]
-    """auto, math, choice, text, code or FILE.py:FUNCTION. Several are added up."""
+    """The rewards: auto, math, choice, text, code or FILE.py:FUNCTION (TRL's reward_funcs). Several
+    are summed."""
     reward_weights: Annotated[list[float], ONE_OR_MORE] = []
     """The weight of each reward in their sum."""
     verdict_from: OneOrMore = []
-    """The name of the reward that says what is correct; of several, the first that applies."""
+    """The name of the reward that decides whether a response is correct. Given several, the first
+    that applies to the problem decides."""
     verdict_threshold: float | None = None
-    """A response is correct if that reward gives it this or more."""
+    """A response is correct if the deciding reward gives it at least this value."""
     grading_workers: Workers | None = None
-    """Processes that grade; by default one for each core, up to 16."""
+    """The number of grading processes. The default is one per core, up to 16."""
     code: CodeConfig = CodeConfig()
 
     @property
     def built_in(self) -> str | None:
+        """The name of the built-in verifier among the rewards, or None if there is none."""
         return next((reward for reward in self.reward if reward in BUILT_IN_REWARDS), None)
 
     @model_validator(mode="after")
@@ -108,17 +122,24 @@ class GradingConfig(ColumnConfig, Output):
 
 
 class ResponsesConfig(GradingConfig):
-    """Reading problems"""
+    """Reading problems
+
+    The settings of the commands that read existing responses.
+    """
 
     response_column: str | None = None
     """The column that holds a response, or a list of them."""
 
 
 class PromptConfig(GradingConfig, LengthLimit):
-    """Prompts"""
+    """Prompts
+
+    The settings that turn a problem into a prompt.
+    """
 
     instruction: str | None = None
-    """Added to each prompt. By default it asks for what the verifier reads; '' adds nothing."""
+    """Text added to each prompt. By default it asks for the answer format that the verifier reads.
+    '' adds nothing."""
     system_prompt: str | None = None
     """The system message for prompts that have none."""
     few_shot: Turns = []
@@ -128,8 +149,9 @@ class PromptConfig(GradingConfig, LengthLimit):
     thinking: bool | None = None
     """Switch thinking on or off, in templates that take `enable_thinking`."""
     template_options: JsonTable = {}
-    """Further variables for the chat template, as JSON."""
+    """Further variables for the chat template, as JSON (TRL's chat_template_kwargs)."""
     template_date: date = Field(default_factory=date.today)
-    """The date for chat templates that print one; by default the day on which the run began."""
+    """The date for chat templates that print one. The default is the day on which the run began."""
     max_prompt_tokens: PositiveInt | None = None
-    """Longer prompts are left out and counted. By default, what the model's context allows."""
+    """The maximum length of a prompt, in tokens (verl's max_prompt_length). Longer prompts are left
+    out and counted. The default is what the model's context allows."""

@@ -8,31 +8,40 @@ from outrider.config.fields import Count, Length, Settings, Texts, TopP
 
 
 class LengthLimit(Settings):
-    """Sampling"""
+    """Sampling
+
+    The response length limit, which commands that only build prompts need too.
+    """
 
     max_new_tokens: Length = 2048
-    """The length limit of a response, in tokens."""
+    """The maximum length of a response, in tokens (TRL's max_completion_length)."""
 
 
 class SamplingParams(LengthLimit):
-    """Sampling"""
+    """Sampling
+
+    How one evaluation set is sampled.
+    """
 
     samples: Count = 32
-    """Samples per problem, and so the largest k of pass@k."""
+    """The number of samples per problem (vLLM's n), which is also the largest k of pass@k."""
     temperature: NonNegativeFloat = 1.0
-    """The sampling temperature; 0 is greedy."""
+    """The sampling temperature. 0 is greedy decoding."""
     top_p: TopP = 1.0
-    """Sample from the likeliest tokens that hold this much probability."""
+    """Nucleus sampling: sample from the likeliest tokens whose probabilities sum to this."""
     top_k: NonNegativeInt = 0
-    """Sample from so many of the likeliest tokens; 0 for all."""
+    """Sample from only this many of the likeliest tokens. 0 allows all tokens."""
     stop: Texts = []
-    """Strings that end a response, and are left out of it."""
+    """Stop strings, which end a response and are left out of it."""
     limit: PositiveInt | None = None
-    """Evaluate only the first so many problems of each set."""
+    """Evaluate only this many problems from the start of each set."""
 
 
 def _variant(name: str, heading: str, prefix: str, optional: set[str], unset: str) -> Any:
-    """A class with the fields of `SamplingParams`, of which the `optional` may be None."""
+    """Create a settings class with the fields of `SamplingParams`, each named with `prefix`.
+
+    The `optional` fields default to None, and the sentence `unset` is added to their help.
+    """
     fields: dict[str, Any] = {}
     for key, field in SamplingParams.model_fields.items():
         kind, default, text = field.rebuild_annotation(), field.default, field.description
@@ -52,5 +61,5 @@ else:
         "Evaluation during training",
         "eval_",
         {"temperature", "max_new_tokens"},
-        "By default it is training's.",
+        "The default is the training value.",
     )

@@ -10,23 +10,25 @@ SECRET_NAME = re.compile(
 )
 URL_WITH_SECRET = re.compile(r"\w+://(?:[^/\s]*@\S*|\S*[?&][\w-]*(?:key|token|sig\w*)=\S*)", re.I)
 HIDDEN = "*" * 10
-"""Stands for a secret in stored settings. pydantic writes it for a SecretStr."""
+"""The placeholder for a secret in stored settings. pydantic writes the same for a SecretStr."""
 
 
 def is_secret(name: str, value: Any) -> bool:
+    """Whether a setting looks like a secret, by its name or by its value."""
     if not (value and isinstance(value, str)):
         return False
     return bool(SECRET_NAME.search(name) or URL_WITH_SECRET.fullmatch(value) or value == HIDDEN)
 
 
 def split_secrets(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that may be stored, and those that may not."""
+    """Split nested settings into those that may be stored and the secrets."""
     public: dict[str, Any] = {}
     secret: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             public[name], inner = split_secrets(value)
-            secret |= {name: inner} if inner else {}
+            if inner:
+                secret[name] = inner
         elif any(is_secret(name, each) for each in (value if isinstance(value, list) else [value])):
             secret[name] = value
         else:
@@ -35,7 +37,7 @@ def split_secrets(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 
 def masked(settings: dict[str, Any]) -> dict[str, Any]:
-    """With HIDDEN in the place of each secret."""
+    """Return a copy of the settings with HIDDEN in place of each secret."""
     public, secret = split_secrets(settings)
     for name in secret:
         public[name] = masked(settings[name]) if isinstance(settings[name], dict) else HIDDEN

@@ -28,102 +28,135 @@ from outrider.config.sampling import EvalSampling
 
 
 class LossConfig(Settings):
-    """The loss"""
+    """The loss
+
+    The settings of the clipped policy-gradient loss.
+    """
 
     may_change = {"sampler_cap"}
 
     average: Literal["sequence", "token", "max-length"] = "sequence"
-    """Mean per sequence, mean over all tokens, or sum over sequences times max-new-tokens."""
+    """How token losses are aggregated (TRL's loss_type, verl's loss_agg_mode). sequence takes the
+    mean of each sequence's mean, token takes the mean over all tokens, and max-length divides their
+    sum by the number of sequences times --max-new-tokens, as in Dr. GRPO."""
     clip_low: Share = 0.2
-    """The probability ratio is clipped below at 1 minus this."""
+    """The probability ratio is clipped below at 1 minus this (TRL's epsilon)."""
     clip_high: NonNegativeFloat = 0.2
-    """The probability ratio is clipped above at 1 plus this."""
+    """The probability ratio is clipped above at 1 plus this (TRL's epsilon_high)."""
     kl: NonNegativeFloat = 0.0
-    """Weight of the KL penalty to the reference. Above 0, no rollout can be skipped."""
+    """The weight of the KL penalty to the reference model (TRL's beta). Above 0, rollouts with zero
+    advantage can no longer be skipped."""
     entropy: NonNegativeFloat = 0.0
-    """Weight of the entropy bonus. Above 0, no rollout can be skipped."""
+    """The weight of the entropy bonus (verl's entropy_coeff). Above 0, rollouts with zero advantage
+    can no longer be skipped."""
     sampler_cap: NonNegativeFloat | None = None
     """Truncated importance sampling: the cap on the ratio of the learner's probability to the
     sampler's. 0 switches it off. The default is 2 with vLLM and 0 otherwise."""
 
 
 class OptimizerConfig(Settings):
-    """The optimiser"""
+    """The optimiser
+
+    The settings of AdamW and of its learning-rate schedule.
+    """
 
     schedule: Literal["constant", "cosine"] = "constant"
-    """The learning rate after the warm-up; cosine falls towards 0 at the last step."""
+    """The learning-rate schedule after the warm-up. cosine decays towards 0 at the last step."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rate rises evenly."""
+    """The number of steps over which the learning rate rises linearly."""
     betas: tuple[Share, Share] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """AdamW's beta1 and beta2."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
-    """Gradients are scaled down to this norm."""
+    """Gradient clipping: a gradient with a larger norm is scaled down to this norm."""
 
 
 class LoraConfig(Settings):
-    """LoRA"""
+    """LoRA
+
+    The settings of LoRA adapters.
+    """
 
     rank: Annotated[int, Field(ge=0, le=4096)] = 0
-    """Train LoRA adapters of this rank; 0 trains all weights."""
+    """The rank of the LoRA adapters (peft's r). 0 trains all weights instead."""
     alpha: PositiveFloat = 32.0
-    """Adapters are scaled by alpha over rank."""
+    """Adapters are scaled by alpha divided by rank (peft's lora_alpha)."""
     targets: Annotated[list[str], ONE_OR_MORE] = []
-    """Names of the modules to adapt; by default every linear layer but the output layer."""
+    """The names of the modules to adapt (peft's target_modules). The default is every linear layer
+    but the output layer."""
 
 
 class PlanConfig(Settings):
-    """Hardware and speed"""
+    """Hardware and speed
+
+    The hardware for which `--dry-run` estimates memory.
+    """
 
     ranks: Count | None = None
-    """The number of devices that --dry-run plans for; by default this machine's."""
+    """The number of devices that --dry-run plans for. The default is this machine's."""
     memory_gb: PositiveFloat | None = None
-    """The memory of each; by default this machine's."""
+    """The memory of each device that --dry-run plans for, in GB. The default is this machine's."""
 
 
 class MemoryConfig(Settings):
-    """Hardware and speed"""
+    """Hardware and speed
+
+    The settings that trade the learner's speed for memory.
+    """
 
     may_change = {"token_budget", "recompute", "offload"}
 
     token_budget: PositiveInt | None = None
-    """Tokens in a micro-batch. It sets memory use, not results; by default from free memory."""
+    """The maximum number of tokens in a micro-batch (verl's ppo_max_token_len_per_gpu). It affects
+    memory use, but not results. By default it is sized from free memory."""
     recompute: bool | None = None
-    """Gradient checkpointing. By default it is on where micro-batches would else be small."""
+    """Gradient checkpointing. By default it is on if micro-batches would otherwise be small."""
     offload: bool = False
-    """Keep the optimiser's state, the gradients and the fp32 weights in the host's memory."""
+    """CPU offloading: keep the optimiser state, the gradients and the fp32 weights in host
+    memory."""
 
 
 class ValidationConfig(EvalSampling):
-    """Evaluation during training"""
+    """Evaluation during training
+
+    The settings for validation and early stopping.
+    """
 
     may_change = {"eval_every", "eval_every_tokens", "patience", "least_gain", "stop_at"}
 
     eval_data: OneOrMore = []
-    """Held-out problems, evaluated before and after training, and left out of it."""
+    """Held-out problems (TRL's eval_dataset). They are evaluated before and after training, and
+    left out of the training data."""
     exclude_data: OneOrMore = []
     """Further problems to leave out of training, such as a test set that is evaluated later."""
     keep_overlap: bool = False
-    """Train also on problems that are evaluated. The results are then marked as not held out."""
+    """Also train on problems that are evaluated. The results are then marked as not held out."""
     eval_every: NonNegativeInt = 100
-    """Also evaluate every so many steps; 0 for never."""
+    """The number of steps between evaluations during training (TRL's eval_steps). 0 switches them
+    off."""
     eval_every_tokens: NonNegativeInt = 0
-    """Also evaluate whenever so many more tokens have been generated; 0 for never."""
+    """Also evaluate each time this many more tokens have been generated. 0 switches it off."""
     keep_best: PositiveInt | None = None
-    """Keep in best/ the model with the highest pass@k on the first set, for this k."""
+    """Keep in best/ the model with the highest pass@k on the first evaluation set, for this k."""
     patience: NonNegativeInt = 0
-    """Stop after so many evaluations without a gain in the first set's pass@1; 0 for never."""
+    """Early stopping: stop after this many evaluations without a gain in pass@1 on the first
+    evaluation set. 0 switches it off."""
     least_gain: NonNegativeFloat = 0.005
-    """What counts as a gain in pass@1, for patience."""
+    """The smallest rise in pass@1 that --patience counts as a gain (early_stopping_threshold in
+    transformers)."""
     stop_at: Annotated[float, Field(ge=0, le=1)] | None = None
-    """Stop at the first evaluation at which the first set's pass@1 is this or more."""
+    """The target pass@1: stop once an evaluation of the first set reaches it."""
     require_verdicts: bool = Field(default=False, exclude=True)
-    """Stop if the rewards do not say what is correct, rather than train without pass@k."""
+    """Fail if the rewards do not say which responses are correct, instead of training without
+    pass@k."""
 
 
 class SavingConfig(Settings):
-    """Saving, logging and resuming"""
+    """Saving, logging and resuming
+
+    The settings for checkpoints and logs.
+    """
 
     may_change = {
         "checkpoint_every",
@@ -136,21 +169,25 @@ class SavingConfig(Settings):
     resume: bool = Field(default=False, exclude=True)
     """Continue the run in the run folder, or start it if there is none."""
     accept_changes: bool = Field(default=False, exclude=True)
-    """Resume although a reward's or method's code, or a column that they may read, has changed."""
+    """Resume even if the code of a reward or method has changed, or a column that it may read."""
     checkpoint_every: PositiveInt = 25
-    """Steps between checkpoints. The last step and an interrupted run are always saved."""
+    """The number of steps between checkpoints (TRL's save_steps). The last step and an interrupted
+    run are always saved."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints are kept."""
+    """How many of the newest checkpoints are kept (TRL's save_total_limit)."""
     snapshot_every: NonNegativeInt = 0
-    """Steps between copies of the weights alone, which are all kept; 0 for none."""
+    """The number of steps between weights-only snapshots, which are all kept. 0 saves none."""
     log_groups: NonNegativeInt = 4
-    """Groups per step whose text goes to rollouts.jsonl."""
+    """The number of groups per step whose text is written to rollouts.jsonl."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], ONE_OR_MORE] = []
-    """Also log to tensorboard, wandb or both."""
+    """Also log metrics to tensorboard, wandb or both (TRL's report_to)."""
 
 
 class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
-    """Training"""
+    """Training
+
+    The settings of `outrider train`.
+    """
 
     may_change = {"steps", "total_tokens", "lr"}
     marks = {"reward", "method", "token_budget", "cache_tokens", "log_groups"}
@@ -162,24 +199,26 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
     method: str = "graded-maxrl"
     """The method: names from the list below, or FILE.py:NAME, joined with +."""
     steps: PositiveInt = 500
-    """Training steps."""
+    """The number of training steps. Each samples one batch of rollouts and learns from it."""
     total_tokens: PositiveInt | None = None
-    """Also stop once so many are generated, with probes, syntheses and discovery counted."""
+    """Also stop once this many tokens have been generated. Tokens that a method generates for
+    probes, synthesis or discovery count too."""
     prompts_per_step: Annotated[int, Field(gt=0, le=1 << 20)] = 64
-    """Problems in a step."""
+    """The number of problems in a step, over all ranks (verl's train_batch_size)."""
     group_size: Count = 8
-    """Rollouts per problem, before a method adds more. TRL calls it num_generations."""
+    """The number of rollouts per problem, before a method adds more (TRL's num_generations)."""
     temperature: PositiveFloat = 1.0
-    """The sampling temperature, which the learner uses too."""
+    """The sampling temperature. The learner applies it to its log-probs too."""
     lora: LoraConfig = LoraConfig()
     lr: Annotated[float, Field(gt=0, le=1e30)] | None = Field(None, validate_default=True)
-    """The learning rate; by default 1e-6, or 1e-5 with LoRA."""
+    """The learning rate. The default is 1e-6, or 1e-5 with LoRA."""
     epochs: Count = 1
-    """Passes over each step's rollouts."""
+    """The number of passes over each step's rollouts (TRL's num_iterations, verl's ppo_epochs)."""
     minibatches: PositiveInt = 1
-    """Optimiser updates in each pass."""
+    """The number of mini-batches, and so of optimiser updates, in each pass."""
     reference: Location | None = None
-    """The model that KL and the boundary are measured against; by default the starting one."""
+    """The reference model for the KL penalty, and the baseline for changes in pass@k. The default
+    is the starting model."""
     dry_run: bool = Field(default=False, exclude=True)
     """Check the settings and data and estimate memory, without loading weights."""
     plan: PlanConfig = Field(default=PlanConfig(), exclude=True)
@@ -215,5 +254,5 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
         return self
 
     def uses(self, part: str) -> bool:
-        """Whether the method has the part of this name."""
+        """Whether the method includes the part with this name."""
         return part in self.method.split("+")

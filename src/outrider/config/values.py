@@ -10,12 +10,17 @@ from outrider.errors import InputError, did_you_mean
 
 Values = dict[str, Any]
 NEVER_ECHOED = ("endpoint", "writer_endpoint", "api_key_env", "options")
-"""What is wrong with one of these may be that it holds a key."""
+"""Settings whose invalid values are never shown, because the mistake may be an API key in them."""
+SOURCES = ("data", "eval_data", "exclude_data", "responses")
+"""Settings that hold data. A dict in one of them is a value, and is not merged as a table."""
 C = TypeVar("C", bound=BaseModel)
 
 
 def merge(*layers: Mapping[str, Any]) -> Values:
-    """Later layers win, table by table. Keys may use hyphens, and dots for tables."""
+    """Merge layers of settings recursively, with later layers overriding earlier ones.
+
+    A key may have hyphens for underscores, and dots to name a setting inside a table.
+    """
     merged: Values = {}
     for layer in layers:
         for path, value in layer.items():
@@ -29,19 +34,23 @@ def merge(*layers: Mapping[str, Any]) -> Values:
 
 
 def flatten(values: Values, prefix: str = "") -> Values:
+    """Turn nested settings into one dict with dotted keys."""
     flat: Values = {}
     for key, value in values.items():
-        is_table = isinstance(value, dict)
-        flat |= flatten(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def flag(path: str) -> str:
+    """Return the command-line flag for a setting's dotted name."""
     return "--" + path.replace("_", "-")
 
 
 def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
-    """Each setting's dotted name and pydantic field."""
+    """Map the dotted name of each setting in the schema to its pydantic field."""
     paths: dict[str, Any] = {}
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -52,6 +61,7 @@ def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 
 def validate(schema: type[C], values: Values) -> C:
+    """Build the settings from the values, or raise an InputError that names one wrong flag."""
     try:
         return schema.model_validate(values)
     except ValidationError as invalid:
@@ -71,11 +81,8 @@ def validate(schema: type[C], values: Values) -> C:
     raise InputError(f"{flag(path)} {given!r:.60}: {message}.")
 
 
-SOURCES = ("data", "eval_data", "exclude_data", "responses")
-
-
 def changeable(schema: type[BaseModel], prefix: str = "") -> set[str]:
-    """The dotted names of the settings, or whole tables of them, that a resume may change."""
+    """Return the dotted names of the settings and tables that a resume may change."""
     names = {prefix + name for base in schema.__mro__ for name in vars(base).get("may_change", ())}
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
