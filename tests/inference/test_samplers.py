@@ -71,8 +71,7 @@ def test_the_gpu_code_run_on_any_device_equals_a_plain_forward_pass(model_of, fa
     kernels = pytest.importorskip("outrider.inference.triton_attention")
     monkeypatch.setattr(kernels, "BUSY_PROGRAMS", 1)
     policy = tiny.load_policy(model_of(family), device=tiny.DEVICES[-1])
-    sampler = make_sampler(policy, max_new_tokens=4)
-    sampler.static_shapes = True
+    sampler = make_sampler(policy, static_shapes=True, max_new_tokens=4)
     assert_match(tiny.plain_model(model_of(family)), sample(sampler, make_jobs((3, 1, 7))))
 
 
@@ -146,9 +145,11 @@ def test_after_sleeping_it_samples_from_the_new_weights(model_of, family, lora):
     reference = tiny.load_policy(model_of(family), fast=False, lora=LoraConfig(rank=lora))
     sampler = make_sampler(policy)
     sample(sampler, make_jobs())
+    settings = sampler.engine.settings
     sampler.sleep()
     for parameter in policy.trainable().values():
         parameter.data += 0.03 * torch.randn_like(parameter)
     reference.model.load_state_dict(policy.model.state_dict())
+    sampler.update_weights(policy, settings)
     assert_match(reference.model, sample(sampler, make_jobs()))
     torch.testing.assert_close(policy.model.state_dict(), reference.model.state_dict())

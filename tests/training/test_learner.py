@@ -316,3 +316,45 @@ def test_a_samplers_drift_is_corrected_by_truncated_importance_weights(llama):
     make_learner(policy, loss={"sampler_cap": 2}).accumulate([example], 1, FixedLogprobs())
     (-example.advantage * ratios.clamp(max=2) * logprobs).sum().backward()
     torch.testing.assert_close(gradient(policy.model), gradient(model), atol=1e-4, rtol=1e-3)
+
+
+def with_masks(examples):
+    """Each response's second and third tokens are marked as a tool's."""
+    masks = [~np.isin(np.arange(len(e.completion.tokens)), [1, 2]) for e in examples]
+    masked = [
+        replace(e, completion=replace(e.completion, loss_mask=mask))
+        for e, mask in zip(examples, masks, strict=True)
+    ]
+    return masked, masks
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_masked_tokens_are_read_and_not_trained(model_of, family):
+    examples = flat(tiny.ragged_examples())
+    masked, masks = with_masks(examples)
+    policy = tiny.load_policy(model_of(family))
+    make_learner(policy, loss={"entropy": 0.1}).accumulate(masked, 9, FixedLogprobs())
+
+    reference = tiny.plain_model(model_of(family))
+    weighted = [replace(e, weight=mask * 1.0) for e, mask in zip(examples, masks, strict=True)]
+    plain_loss(reference, weighted, 9, entropy=0.1).backward()
+    assert_close(gradient(policy.model), gradient(reference))
+
+
+@pytest.mark.parametrize("budget", [40, 1000])
+def test_a_losss_metrics_are_means_over_the_trained_tokens(llama, budget):
+    class Plain(Part):
+        def loss(self, tokens, config):
+            return -tokens.advantages * tokens.logprobs, {"logprob": tokens.logprobs}
+
+    masked, masks = with_masks(flat(tiny.ragged_examples()))
+    responses = [e.completion.tokens for e in masked]
+    tables = tiny.plain_distributions(
+        tiny.plain_model(llama), [e.prompt for e in masked], responses
+    )
+    logprobs = torch.cat(list(map(tiny.chosen, tables, responses)))[np.concatenate(masks)]
+
+    learner = make_learner(tiny.load_policy(llama), Plain(), token_budget=budget)
+    metrics = learner.update(Batch([masked], 9))
+    assert metrics["loss/logprob"] == pytest.approx(logprobs.mean().item(), rel=1e-4)
+    assert metrics["trained_tokens"] == len(logprobs)
