@@ -1,4 +1,4 @@
-"""Two evaluations, problem by problem."""
+"""Paired comparison of two evaluations, problem by problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,34 +13,40 @@ from outrider.types import Floats, Ints
 
 @dataclass(frozen=True)
 class Comparison:
+    """The change in pass@k between two evaluations, on the problems that they share."""
+
     problems: int
-    """Those that both have. Everything else here is of these alone."""
+    """The number of shared problems. All other fields describe only these."""
     before: dict[int, float]
     after: dict[int, float]
     margin: dict[int, float]
-    """The difference at k lies within ± this, at 95%."""
+    """For each k, the half-width of the 95% interval of the change."""
     rose: list[int]
     fell: list[int]
-    """The ks whose change is beyond noise, allowing for all the ks and looks that were tested."""
+    """`rose` and `fell` list the ks whose change is significant, after a Bonferroni correction for
+    all the ks and comparisons that were tested."""
     entered: list[str]
     left: list[str]
-    """The keys of problems that only one of the two solves in any of its samples."""
+    """`entered` has the keys of the problems that only the second evaluation solves in any of its
+    samples, and `left` has those that only the first solves."""
     entered_by_noise: float
     left_by_noise: float
-    """How many of those to expect if both were samples of one model."""
+    """The expected lengths of `entered` and `left` if both evaluations sampled the same model."""
     caveats: list[str] = field(default_factory=list)
-    """Whatever qualifies it, in whole sentences."""
+    """Sentences that qualify the comparison."""
 
     @property
     def top(self) -> int:
+        """The largest k that was compared."""
         return max(self.before)
 
     def change(self, k: int) -> float:
+        """Return the second evaluation's pass@k minus the first's."""
         return self.after[k] - self.before[k]
 
     @property
     def crossing(self) -> int | None:
-        """The k from which the curve that led at first stays behind."""
+        """The k from which the curve that led at first stays behind, or None if there is none."""
         signs = {k: np.sign(round(self.change(k), 12)) for k in self.before}
         moved = [k for k, sign in signs.items() if sign]
         if not moved or signs[moved[0]] == signs[moved[-1]]:
@@ -50,37 +56,41 @@ class Comparison:
 
 
 def same_text(a: ProblemCounts, b: ProblemCounts) -> list[tuple[int, int]]:
-    """The places in each of the problems that both have."""
-    in_b = {key: place for place, key in enumerate(b.keys)}
-    return [(place, in_b[key]) for place, key in enumerate(a.keys) if key in in_b]
+    """Return the index in `a` and in `b` of each problem whose text is in both."""
+    in_b = {key: index for index, key in enumerate(b.keys)}
+    return [(index, in_b[key]) for index, key in enumerate(a.keys) if key in in_b]
 
 
 def differ(ours: list[str | None], theirs: list[str | None], i: int, j: int) -> bool:
-    """Whether two fingerprints are both known, and not the same."""
+    """Whether the fingerprints `ours[i]` and `theirs[j]` are both known and are different."""
     return bool(ours and theirs and ours[i] and theirs[j] and ours[i] != theirs[j])
 
 
 def pair(a: ProblemCounts, b: ProblemCounts) -> tuple[Ints, Ints]:
-    """The places in each of the problems that they share, with the same answers and tests."""
-    places = [
+    """Return the indices in `a` and in `b` of the problems with equal text, answer and tests."""
+    indices = [
         (i, j)
         for i, j in same_text(a, b)
         if not (differ(a.answers, b.answers, i, j) or differ(a.checks, b.checks, i, j))
     ]
-    first, second = np.array(places, dtype=int).reshape(-1, 2).T
+    first, second = np.array(indices, dtype=int).reshape(-1, 2).T
     return first, second
 
 
-def on_shared_problems(tallies: Sequence[ProblemCounts]) -> list[ProblemCounts]:
-    """Each on the problems that all of them share, in one order."""
-    common = tallies[0]
-    for other in tallies[1:]:
+def on_shared_problems(all_counts: Sequence[ProblemCounts]) -> list[ProblemCounts]:
+    """Restrict each of the counts to the problems that all share, in the same order."""
+    common = all_counts[0]
+    for other in all_counts[1:]:
         common = common.only(pair(common, other)[0])
-    return [each.only(pair(common, each)[1]) for each in tallies]
+    return [each.only(pair(common, each)[1]) for each in all_counts]
 
 
 def compare(a: ProblemCounts, b: ProblemCounts, looks: int = 1, every_k: bool = True) -> Comparison:
-    """`looks` is how many such comparisons share one 5% chance of a false alarm."""
+    """Compare two evaluations on their shared problems.
+
+    `looks` is the number of comparisons that share one 5% chance of a false positive. Without
+    `every_k`, only the powers of two and the largest k are computed.
+    """
     in_a, in_b = pair(a, b)
     a, b = a.only(in_a), b.only(in_b)
     top = min(*a.samples, *b.samples)
@@ -108,7 +118,7 @@ def compare(a: ProblemCounts, b: ProblemCounts, looks: int = 1, every_k: bool = 
 
 
 def _all_on_one_side(correct: Ints, ours: Ints, theirs: Ints) -> Floats:
-    """The chance that a shuffle of the pooled samples gives us every correct one."""
+    """Return the chance that a shuffle of the pooled samples gives our side every correct one."""
     from scipy.special import gammaln
 
     c = np.minimum(correct, ours)

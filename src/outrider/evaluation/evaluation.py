@@ -13,50 +13,59 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The pass@k and related statistics of one model on one evaluation set."""
+
     step: int
     dataset: str
     problems: int
     samples: int
-    """The fewest that any problem has."""
+    """The smallest number of samples that any problem has."""
     pass_at: dict[int, float]
-    """For every k up to `samples`. It is empty if the rewards gave no verdicts."""
+    """pass@k for every k up to `samples`. It is empty if the rewards gave no verdicts."""
     pass_at_interval: dict[int, Interval]
-    """95%, over problems, as are the other intervals."""
+    """The 95% interval of each pass@k. Like the other intervals, it is taken over problems."""
     avg: float | None
     """avg@n, the mean share of correct samples, which is also pass@1."""
     avg_interval: Interval | None
     majority: float | None
-    """Of a vote among equivalent answers; None where answers are not comparable, as with code."""
+    """The accuracy of a majority vote among equivalent answers. It is None if answers cannot be
+    compared, as with code."""
     majority_interval: Interval | None
     no_answer: float | None
     """None unless a built-in verifier gives the verdicts."""
     cut_off: float
     timed_out: float
     unscored: float
-    """These four are shares of all samples. An unscored sample counts as wrong."""
+    """`no_answer`, `cut_off` (truncated), `timed_out` and `unscored` are fractions of all samples.
+    An unscored sample counts as wrong."""
     protocol: dict[str, Any]
     """The settings that must agree for two evaluations to be comparable."""
     samples_file: str
     reward: float | None = None
-    """The mean."""
+    """The mean reward."""
     caveats: list[str] = field(default_factory=list)
-    """Whatever qualifies the result, in whole sentences."""
+    """Sentences that qualify the result."""
 
     @property
     def when(self) -> str:
+        """A label for the evaluated model: "step N", or "reference" for the reference model."""
         return "reference" if self.step < 0 else f"step {self.step}"
 
     @classmethod
-    def of(cls, tally: ProblemCounts, votes: bool, **labels: Any) -> "Evaluation":
-        values = np.column_stack([tally.majority, tally.pass_at()])
+    def of(cls, counts: ProblemCounts, votes: bool, **labels: Any) -> "Evaluation":
+        """Compute an evaluation from per-problem counts.
+
+        `votes` says whether a majority vote is meaningful. `labels` are the remaining fields.
+        """
+        values = np.column_stack([counts.majority, counts.pass_at()])
         low, high = share_interval(values)
         majority, *curve = values.mean(0).tolist()
         vote_interval, *intervals = zip(low.tolist(), high.tolist(), strict=True)
-        labels |= {name: count / sum(tally.samples) for name, count in tally.failures.items()}
-        rewards = [reward for reward in tally.rewards if reward is not None]
+        labels |= {name: count / sum(counts.samples) for name, count in counts.failures.items()}
+        rewards = [reward for reward in counts.rewards if reward is not None]
         evaluation = cls(
             reward=float(np.mean(rewards)) if rewards else None,
-            problems=len(tally.keys),
+            problems=len(counts.keys),
             samples=len(curve),
             pass_at=dict(enumerate(curve, 1)),
             pass_at_interval=dict(enumerate(intervals, 1)),
@@ -66,24 +75,25 @@ class Evaluation:
             majority_interval=vote_interval if votes else None,
             **labels,
         )
-        return evaluation if tally.has_verdicts else evaluation.without_verdicts()
+        return evaluation if counts.has_verdicts else evaluation.without_verdicts()
 
     def without_verdicts(self) -> "Evaluation":
+        """Return a copy without the statistics that depend on which responses are correct."""
         absent: dict[str, Any] = dict.fromkeys(
             ("avg", "avg_interval", "majority", "majority_interval")
         )
         return replace(self, pass_at={}, pass_at_interval={}, **absent)
 
-    def on(self, tally: ProblemCounts) -> "Evaluation":
-        """On some of its problems. The four shares of failures stay those of all."""
+    def on(self, counts: ProblemCounts) -> "Evaluation":
+        """Recompute the evaluation on a subset of its problems. Failure rates still cover all."""
         labels = {"step", "dataset", "protocol", "samples_file", "caveats"}
         own = {name: value for name, value in vars(self).items() if name in labels}
         shares: dict[str, Any] = {name: getattr(self, name) for name in FAILURES}
-        return replace(self.of(tally, self.majority is not None, **own), **shares)
+        return replace(self.of(counts, self.majority is not None, **own), **shares)
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Evaluation":
-        """JSON has neither integer keys nor tuples."""
+        """Restore an evaluation from JSON, which has neither integer keys nor tuples."""
         restored: dict[str, Any] = {
             "pass_at": {int(k): value for k, value in row["pass_at"].items()},
             "pass_at_interval": {int(k): tuple(v) for k, v in row["pass_at_interval"].items()},

@@ -1,4 +1,4 @@
-"""Making an evaluation: reuse the samples that still hold, ask for the rest, and grade them."""
+"""Running an evaluation: reuse the stored samples that are still valid, sample the rest, grade."""
 
 import logging
 import statistics
@@ -29,37 +29,41 @@ if TYPE_CHECKING:
     from outrider.rollouts.runtime import Runtime
 
 EVALUATION = 1
-"""Evaluations draw on random numbers of their own, so that they do not change a run."""
+"""The random stream of evaluations. It is separate, so that evaluating does not change a run."""
 SAVE_SECONDS, SAVE_ROLLOUTS = 5.0, 8192
 VOTING_DOMAINS = {"math", "choice", "text"}
 
 
 class Responder(NamedTuple):
-    """A model or a server, together with the problems of one set as it will read them."""
+    """A model or an endpoint to evaluate, with one set's problems in the form that it reads."""
 
     respond: Respond
     problems: Sequence[Problem]
     prompt: Callable[[int], Any]
-    """All that it reads of the problem in that place, and whatever ends its response."""
+    """Maps a problem's index to the model's full input and to whatever ends its response."""
     identity: dict[str, str]
-    """Fingerprints of its `weights` as loaded, and of the `model`'s files or server."""
+    """Fingerprints of the loaded weights (`weights`) and of the files or server (`model`)."""
     caveats: Sequence[str] = ()
-    """It may add to them as it responds."""
+    """Caveats of the responses. An endpoint may add to them while it responds."""
 
     @classmethod
     def of_model(
         cls, runtime: "Runtime", problems: Sequence[Problem], weights: str, model: str
     ) -> "Responder":
-        """The responder of the model whose weights the runtime's sampler has."""
+        """Return the responder for the weights that the runtime's sampler currently holds."""
         ends, identity = sorted(runtime.source.end_tokens), {"weights": weights, "model": model}
         return cls(
-            runtime.respond, problems, lambda place: (problems[place].tokens, ends), identity
+            runtime.respond, problems, lambda index: (problems[index].tokens, ends), identity
         )
 
 
 @dataclass
 class Evaluator:
-    """Makes one evaluation. Each row that it stores says what sampled it and what graded it."""
+    """Evaluates one model on one set, and stores the samples.
+
+    Each stored row has fingerprints of what sampled it and of what graded it, so that a later call
+    can tell whether to reuse it, grade it again or refuse it.
+    """
 
     config: RunConfig
     rewards: Rewards | ScoreReader
@@ -68,8 +72,10 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self.keys = content_keys(item.text for item in self.items)
-        self.places = {key: place for place, key in enumerate(self.keys)}
-        self.by_function = isinstance(self.rewards, Rewards) and bool(self.rewards.functions)
+        self.indices = {key: index for index, key in enumerate(self.keys)}
+        self.has_reward_function = isinstance(self.rewards, Rewards) and bool(
+            self.rewards.functions
+        )
         self.generator = RolloutGenerator(
             self.rewards, self.config.team, SAVE_ROLLOUTS, SAVE_SECONDS
         )
@@ -81,17 +87,19 @@ class Evaluator:
         responder: Responder,
         on_accepted: Callable[[], None] | None = None,
     ) -> Evaluation:
-        """Sample what the file lacks, and count all of it.
+        """Sample and grade what the samples file lacks, and return the evaluation of all of it.
 
-        Stored samples of another model or prompt are refused, and `on_accepted` is called if there
-        are none. Without `on_accepted` they are discarded.
+        With `on_accepted`, stored samples from another model or prompt raise an InputError, and
+        `on_accepted` is called once it is clear that there are none. Without it they are discarded.
         """
         conditions, wanted = eval_set.conditions(self.config), eval_set.params.samples
 
-        def origin(place: int) -> Row:
-            asked = fingerprints.of_data(responder.prompt(place), conditions, self.config.seed)
-            caveats = {"caveats": list(responder.caveats)} if responder.caveats else {}
-            return responder.identity | {"asked": asked} | caveats
+        def origin(index: int) -> Row:
+            asked = fingerprints.of_data(responder.prompt(index), conditions, self.config.seed)
+            row: Row = {**responder.identity, "asked": asked}
+            if responder.caveats:
+                row["caveats"] = list(responder.caveats)
+            return row
 
         stored, stale = self._stored(origin, may_discard=not on_accepted)
         if on_accepted:
@@ -102,41 +110,39 @@ class Evaluator:
             again = ", and graded them again" if stale else ""
             logger.info(f"{eval_set.name}: reused {stored.total():,} stored samples{again}")
         queue = deque[RolloutJob]()
-        for place, key in enumerate(self.keys):
+        for index, key in enumerate(self.keys):
             if stored[key] < wanted:
-                stream, problem = (
-                    (EVALUATION, step % 2**32, crc32(key.encode())),
-                    responder.problems[place],
-                )
+                stream = EVALUATION, step % 2**32, crc32(key.encode())
+                problem = responder.problems[index]
                 seeds = derive_seeds(self.config.seed, stream, wanted)[stored[key] :]
-                queue.append(RolloutJob(problem.tokens, seeds, problem, (place,)))
+                queue.append(RolloutJob(problem.tokens, seeds, problem, (index,)))
         with console.activity(f"evaluating {eval_set.name}", sum(len(job.seeds) for job in queue)):
             for batch in self.generator.run(responder.respond, queue):
-                rows = (self._row(place, origin(place), each) for (place,), each in batch.items())
+                rows = (self._row(index, origin(index), each) for (index,), each in batch.items())
                 distributed.once(self.file.append)(rows)
         return self.conclude(eval_set.name, step, conditions, eval_set.all_caveats())
 
     def store(self, responses: Iterable[list[Attempt]]) -> None:
-        """Grade and store responses that exist already, given for each problem in turn."""
-        numbered = (((place,), attempts, False) for place, attempts in enumerate(responses))
+        """Grade and store existing responses, given as one list for each problem, in order."""
+        numbered = (((index,), attempts, False) for index, attempts in enumerate(responses))
         for batch in self.generator.grade(numbered):
             self.file.append(self._row(p, {"weights": ""}, each) for (p,), each in batch.items())
             self.rewards.settle()
 
     def regrade(self, problems: Sequence[Problem]) -> None:
-        """Grade the stored text again."""
+        """Grade the stored responses again, and rewrite the samples file."""
         waiting: dict[int, Row] = {}
 
         def responses() -> Responses:
             for number, row in enumerate(self.file.rows()):
                 waiting[number] = row
-                yield (number,), stored_attempts(row, problems[self.places[row["key"]]]), False
+                yield (number,), stored_attempts(row, problems[self.indices[row["key"]]]), False
 
         def renewed() -> Iterator[Row]:
             for batch in self.generator.grade(responses()):
                 for (number,), rollouts in batch.items():
                     old = waiting.pop(number)
-                    new = self._row(self.places[old["key"]], {}, rollouts)
+                    new = self._row(self.indices[old["key"]], {}, rollouts)
                     for rollout, earlier in zip(new["rollouts"], old["rollouts"], strict=True):
                         rollout |= {k: earlier[k] for k in ("tokens", "ids") if k in earlier}
                     yield old | new
@@ -149,17 +155,18 @@ class Evaluator:
     def conclude(
         self, name: str, step: int, protocol: dict[str, Any], caveats: Sequence[str]
     ) -> Evaluation:
+        """Finish the samples file, and compute the evaluation from its counts."""
         rule = self.rewards.rule
         votes = rule.by_built_in and all(item.domain in VOTING_DOMAINS for item in self.items)
-        tally = self.file.finish(self.keys, has_verdicts=not rule.absent)
+        counts = self.file.finish(self.keys, has_verdicts=not rule.absent)
         evaluation = Evaluation.of(
-            tally,
+            counts,
             votes,
             step=step,
             dataset=name,
             protocol=protocol | self.rewards.conditions,
             samples_file=self.file.name,
-            caveats=[*caveats, *tally.caveats, *_caveats_of(tally)],
+            caveats=[*caveats, *counts.caveats, *_caveats_of(counts)],
         )
         if not rule.by_built_in:
             evaluation = replace(evaluation, no_answer=None)
@@ -167,11 +174,13 @@ class Evaluator:
 
     @distributed.once
     def _stored(self, origin: Callable[[int], Row], may_discard: bool) -> tuple[Counter[str], bool]:
-        """How many samples each problem has, and whether they must be graded again."""
+        """Return each problem's number of stored samples, and whether they need regrading."""
         counts = Counter[str]()
-        # What a function reads from files or servers cannot be seen, so its verdicts on a
-        # finished evaluation are never taken over.
-        stale = self.rewards.rule.reopened or (self.by_function and bool(self.file.tally().keys))
+        # A reward function may read files or servers that no fingerprint covers, so its verdicts
+        # on a finished evaluation are never reused.
+        stale = self.rewards.rule.reopened or (
+            self.has_reward_function and bool(self.file.tally().keys)
+        )
         for row in self.file.rows():
             if change := self._other_origin(row, origin):
                 if not may_discard:
@@ -179,57 +188,55 @@ class Evaluator:
                         f"Cannot add to {self.file.path}: the {change} changed. "
                         f"Choose another --out."
                     )
-                self.file.discard()  # of a run that had trained nothing, and now starts anew
+                self.file.discard()  # They are from a run that trained nothing and now restarts.
                 return Counter(), False
-            grading = self._grading(self.places[row["key"]])
+            grading = self._grading(self.indices[row["key"]])
             stale |= any(row.get(key) != value for key, value in grading.items())
             counts[row["key"]] += len(row["rollouts"])
         return counts, stale and bool(counts)
 
     def _other_origin(self, row: Row, origin: Callable[[int], Row]) -> str | None:
-        if row["key"] not in self.places:
+        """Say what has changed since the row was sampled, or return None if nothing has."""
+        if row["key"] not in self.indices:
             return "problems have"
-        ours = origin(self.places[row["key"]])
-        for key, what in (
-            ("weights", "model has"),
-            ("model", "model has"),
-            ("asked", "prompts have"),
-        ):
+        ours = origin(self.indices[row["key"]])
+        for key in "weights", "model", "asked":
             if row.get(key, ours[key]) != ours[key]:
-                return what
+                return "prompts have" if key == "asked" else "model has"
         return None
 
-    def _grading(self, place: int) -> Row:
-        item = self.items[place]
+    def _grading(self, index: int) -> Row:
+        """Return the fields of a row that identify how the problem is graded."""
+        item = self.items[index]
         checks = getattr(item.checks, "job", item.checks)
         return {
             "graded_by": self.rewards.fingerprint,
             "answer": item.answer,
             "checks": fingerprints.of_data(checks) if checks else None,
-            "columns": fingerprints.of_row(item.columns) if self.by_function else None,
+            "columns": fingerprints.of_row(item.columns) if self.has_reward_function else None,
         }
 
-    def _row(self, place: int, origin: Row, rollouts: list[Rollout]) -> Row:
+    def _row(self, index: int, origin: Row, rollouts: list[Rollout]) -> Row:
         content = rollouts_row(
-            self.items[place].prompt, self.items[place].answer, rollouts, self.by_function
+            self.items[index].prompt, self.items[index].answer, rollouts, self.has_reward_function
         )
-        return {"key": self.keys[place]} | origin | self._grading(place) | content
+        return {"key": self.keys[index]} | origin | self._grading(index) | content
 
 
-def _caveats_of(tally: ProblemCounts) -> Iterator[str]:
-    if not tally.has_verdicts:
+def _caveats_of(counts: ProblemCounts) -> Iterator[str]:
+    if not counts.has_verdicts:
         return
-    total, fewest, most = sum(tally.samples), min(tally.samples), max(tally.samples)
+    total, fewest, most = sum(counts.samples), min(counts.samples), max(counts.samples)
     for name, why in ("unscored", "got no verdict"), ("timed_out", "ran out of time in grading"):
-        if count := tally.failures[name]:
+        if count := counts.failures[name]:
             yield f"{count:,} of the {total:,} samples {why}, and count as wrong."
     if fewest < most:
-        usual = max(statistics.multimode(tally.samples))
+        usual = max(statistics.multimode(counts.samples))
         usual = most if usual == fewest else usual
-        enough = tally.only([place for place, n in enumerate(tally.samples) if n >= usual])
-        short = len(tally.keys) - len(enough.keys)
+        enough = counts.only([index for index, n in enumerate(counts.samples) if n >= usual])
+        short = len(counts.keys) - len(enough.keys)
         yield (
-            f"pass@k stops at k = {fewest}, because {short:,} of the {len(tally.keys):,} problems "
+            f"pass@k stops at k = {fewest}, because {short:,} of the {len(counts.keys):,} problems "
             f"have fewer than {usual} samples. On the other {len(enough.keys):,}, pass@{usual} is "
             f"{enough.pass_at([usual]).mean():.1%}; --samples {usual} evaluates those alone."
         )

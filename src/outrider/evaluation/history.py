@@ -1,4 +1,4 @@
-"""The evaluations of a run, in relation to each other."""
+"""A run's evaluations over time, and comparisons between them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,11 +22,11 @@ GRADING = (
     *("reward", "reward_weights", "verdict_from", "verdict_threshold", "score_column"),
     *("reward_code", "verifier_revision", "code"),
 )
-"""The keys of a protocol that say how responses were graded. The others are of sampling."""
+"""The protocol keys that describe grading. All other keys describe sampling."""
 
 
 class StoredEvaluation:
-    """An evaluation with the samples behind it."""
+    """An evaluation with access to its samples file and its per-problem counts."""
 
     def __init__(self, evaluation: Evaluation, folder: Path) -> None:
         self.evaluation, self.folder = evaluation, folder
@@ -34,28 +34,33 @@ class StoredEvaluation:
         self.tally = cache(self.file.tally)
 
     def shared(self, other: "StoredEvaluation") -> int:
+        """Return the number of problems that the two evaluations share."""
         return len(pair(self.tally(), other.tally())[0])
 
     def differences(self, other: "StoredEvaluation") -> list[str]:
-        """The keys on which the two protocols disagree. Responses from a file have few."""
+        """Return the keys that both protocols have with different values.
+
+        An evaluation of responses from a file has few keys, as its sampling settings are unknown.
+        """
         ours, theirs = self.evaluation.protocol, other.evaluation.protocol
         return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
     def compared(
         self, later: "StoredEvaluation", looks: int = 1, every_k: bool = True
     ) -> Comparison:
+        """Compare this evaluation with a later one, as `compare` does, and add the caveats."""
         comparison = compare(self.tally(), later.tally(), looks, every_k)
         return replace(comparison, caveats=self.caveats(later))
 
     def caveats(self, other: "StoredEvaluation") -> list[str]:
-        """Whatever qualifies a comparison of the two."""
+        """Return the sentences that qualify a comparison of the two evaluations."""
         ours, theirs = self.evaluation.caveats, other.evaluation.caveats
         own = [text if text in theirs else f"In the first: {text}" for text in ours]
         own += [f"In the second: {text}" for text in theirs if text not in ours]
-        return [*own, *self._of_protocols(other), *self.mismatches(other)]
+        return [*own, *self._protocol_caveats(other), *self.mismatches(other)]
 
     def mismatches(self, other: "StoredEvaluation") -> list[str]:
-        """How the problems of the two differ."""
+        """Return sentences that say how the problems of the two evaluations differ."""
         a, b = self.tally(), other.tally()
         if not (a.keys and b.keys):
             return ["The counts by problem were deleted, so the two cannot be compared."]
@@ -70,12 +75,13 @@ class StoredEvaluation:
         }
         return [f"{count:,} problems {what}." for what, count in counted.items() if count]
 
-    def _of_protocols(self, other: "StoredEvaluation") -> list[str]:
+    def _protocol_caveats(self, other: "StoredEvaluation") -> list[str]:
         ours, theirs = self.evaluation.protocol, other.evaluation.protocol
         found: dict[str, list[str]] = {"sampled": [], "graded": []}
         for key in self.differences(other):
             text = f"{key.replace('_', '-')} {ours[key]!r:.60} against {theirs[key]!r:.60}"
-            text = "the reward's code differs" if key == "reward_code" else text
+            if key == "reward_code":
+                text = "the reward's code differs"
             found["graded" if key in GRADING else "sampled"].append(text)
         return [
             f"The two were {done} under different settings: {'; '.join(texts)}."
@@ -84,6 +90,11 @@ class StoredEvaluation:
         ]
 
     def counterpart(self, others: list["StoredEvaluation"]) -> "StoredEvaluation | None":
+        """Return the evaluation in `others` that best matches this one, if any shares a problem.
+
+        The most shared problems decide, then the fewest differing settings, then an equal name.
+        """
+
         def likeness(other: StoredEvaluation) -> tuple[int, int, bool]:
             same_name = other.evaluation.dataset == self.evaluation.dataset
             return self.shared(other), -len(self.differences(other)), same_name
@@ -93,18 +104,20 @@ class StoredEvaluation:
 
 
 def comparable(series: Sequence[StoredEvaluation]) -> list[Evaluation]:
-    """The evaluations on the problems that all of them share; none if there are no such."""
-    tallies = on_shared_problems([each.tally() for each in series])
-    if not tallies[0].keys:
+    """Restrict the evaluations to the problems that all share, or return [] if they share none."""
+    shared = on_shared_problems([each.tally() for each in series])
+    if not shared[0].keys:
         return []
     return [
-        m.evaluation if len(tally.keys) == m.evaluation.problems else m.evaluation.on(tally)
-        for m, tally in zip(series, tallies, strict=True)
+        stored.evaluation
+        if len(counts.keys) == stored.evaluation.problems
+        else stored.evaluation.on(counts)
+        for stored, counts in zip(series, shared, strict=True)
     ]
 
 
 class Summary(NamedTuple):
-    """A set's first and last evaluation on their shared problems, or else its last alone."""
+    """One set's first and last evaluation on their shared problems, or else only its last."""
 
     evaluations: list[Evaluation]
     caveats: list[str]
@@ -112,7 +125,7 @@ class Summary(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """One set's later evaluations, each against its first."""
+    """One set's later evaluations, each compared with its first."""
 
     first: StoredEvaluation
     later: list[StoredEvaluation]
@@ -120,18 +133,24 @@ class Trend(NamedTuple):
 
     @property
     def finding(self) -> Finding:
+        """The conclusion drawn from the comparison of the last evaluation with the first."""
         return judge(self.comparisons[-1])
 
     @property
     def first_fall(self) -> int | None:
-        """The step from which some pass@k has stayed below the start's."""
-        steps: list[int] = []
-        for measured, comparison in zip(self.later, self.comparisons, strict=True):
-            steps = [*steps, measured.evaluation.step] if comparison.fell else []
-        return steps[0] if steps else None
+        """The step since which some pass@k has stayed significantly below its start, if any."""
+        since = None
+        for stored, comparison in zip(self.later, self.comparisons, strict=True):
+            if not comparison.fell:
+                since = None
+            elif since is None:
+                since = stored.evaluation.step
+        return since
 
 
 class History:
+    """A run's evaluations, grouped by evaluation set and ordered by step."""
+
     def __init__(self, evaluations: list[Evaluation], folder: Path) -> None:
         self.by_set: dict[str, list[StoredEvaluation]] = {}
         self.by_reward_alone: dict[str, list[StoredEvaluation]] = {}
@@ -141,13 +160,21 @@ class History:
             sets.setdefault(evaluation.dataset, []).append(StoredEvaluation(evaluation, folder))
 
     def at(self, step: int | None) -> list[StoredEvaluation]:
-        """Each set's evaluation at that step, or else its last."""
+        """Return each set's evaluation at that step, or each set's last if `step` is None."""
         if step is None:
             return [series[-1] for series in self.by_set.values()]
-        return [m for series in self.by_set.values() for m in series if m.evaluation.step == step]
+        return [
+            stored
+            for series in self.by_set.values()
+            for stored in series
+            if stored.evaluation.step == step
+        ]
 
     def trends(self, baseline: "History | None" = None) -> dict[str, Trend]:
-        """A set with one evaluation is held against `baseline`'s first."""
+        """Return the trend of each set that has evaluations to compare.
+
+        A set with only one evaluation is compared with the first evaluation in `baseline`.
+        """
         starts = [series[0] for series in baseline.by_set.values()] if baseline else []
         found = {}
         for name, (first, *later) in self.by_set.items():
@@ -157,22 +184,26 @@ class History:
                 found[name] = first, later
         looks = sum(len(later) for _, later in found.values())
         return {
-            name: Trend(first, later, [first.compared(m, looks, every_k=False) for m in later])
+            name: Trend(
+                first, later, [first.compared(stored, looks, every_k=False) for stored in later]
+            )
             for name, (first, later) in found.items()
         }
 
     def findings(self) -> dict[str, Finding]:
+        """Return the finding for each set that has a trend."""
         return {name: trend.finding for name, trend in self.trends().items()}
 
     def summaries(self) -> list[Summary]:
+        """Return a summary of each set, including the sets that have no verdicts."""
         found = []
         for first, *later in (*self.by_set.values(), *self.by_reward_alone.values()):
             last = later[-1] if later else first
             if not later:
                 found.append(Summary([last.evaluation], last.evaluation.caveats))
             elif ends := comparable([first, last]):
-                whole = ends[0] is first.evaluation and ends[1] is last.evaluation
-                found.append(Summary(ends, first.caveats(last), whole))
+                complete = ends[0] is first.evaluation and ends[1] is last.evaluation
+                found.append(Summary(ends, first.caveats(last), complete))
             else:
                 when = first.evaluation.when, last.evaluation.when
                 apart = "No change is shown, as {} and {} share no problem.".format(*when)

@@ -1,4 +1,4 @@
-"""Intervals over problems. Rows are problems, and each column gets its own interval."""
+"""Confidence intervals over problems. Rows are problems, and each column gets its own interval."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,12 @@ from outrider.types import Floats
 
 
 def share_interval(values_PK: Floats) -> tuple[Floats, Floats]:
-    """95%, for the mean of values in [0, 1].
+    """Return the ends of a 95% interval for the mean of values in [0, 1].
 
-    It is the Bayesian bootstrap's, with half a problem added at 0 and half a one at 1, taken as a
-    Beta with the same two moments. For values that are all 0 or 1 that is Jeffreys' interval, so
-    it stays honest where a few problems are all failed or all solved.
+    It is the interval of the Bayesian bootstrap, with half a problem added at 0 and half a problem
+    at 1, approximated by the Beta distribution with the same mean and variance. For values that are
+    all 0 or 1, this is Jeffreys' interval. It therefore stays valid on a small set whose problems
+    are all failed or all solved.
     """
     from scipy.special import betaincinv
 
@@ -25,11 +26,11 @@ def share_interval(values_PK: Floats) -> tuple[Floats, Floats]:
 
 
 def paired_margin(differences_PK: Floats, steps_K: Floats, level: float = 0.05) -> Floats:
-    """Half the width of a t interval, with half a problem added at each of ± √step.
+    """Return the half-width of a paired t interval, with half a problem added at each of ± √step.
 
-    A step is what one more correct sample can change. Without it, a few problems that happen to
-    agree would give an interval of no width. The root allows for rare large changes, which a small
-    set may lack.
+    A step is the change that one more correct sample can make. Without the added problems, a few
+    problems that happen to agree would give an interval of zero width. The square root allows for
+    rare large changes, which a small set may lack. `level` is the significance level.
     """
     from scipy.special import stdtrit
 
@@ -39,10 +40,11 @@ def paired_margin(differences_PK: Floats, steps_K: Floats, level: float = 0.05) 
 
 
 def margin_over_seeds(differences_P1: Floats, step: float, *sides: Sequence[float]) -> float | None:
-    """Half the width of a 95% interval over both problems and training seeds.
+    """Return the half-width of a 95% interval over both problems and training seeds.
 
-    `differences_P1` are of means over seeds, and each of `sides` has one mean for each seed of a
-    method. The variances add up, with Satterthwaite's degrees of freedom. One seed gives None.
+    `differences_P1` are per-problem differences of means over seeds. Each of `sides` holds one
+    method's mean for each seed. The variances are summed, with Satterthwaite's degrees of freedom.
+    The result is None if there is only one seed or one problem.
     """
     from scipy.special import stdtrit
 

@@ -1,4 +1,4 @@
-"""The file of one evaluation's samples, and the counts that are kept beside it."""
+"""The samples file of one evaluation, and the file of per-problem counts that goes with it."""
 
 import base64
 import json
@@ -23,25 +23,30 @@ Row = dict[str, Any]
 def rollouts_row(
     prompt: Any, answer: str | None, rollouts: list[Rollout], with_ids: bool = False
 ) -> Row:
-    """The token ids are for a reward function that may have to grade the rollouts again."""
-    entries = [
-        {
+    """Return one problem's rollouts as a row of the samples file.
+
+    `with_ids` stores the token ids too, which a reward function may need to grade them again.
+    """
+    entries = []
+    for rollout in rollouts:
+        entry: Row = {
             "text": rollout.text,
             "tokens": rollout.length or None,
             "finished": rollout.finished,
             "reward": rollout.reward if math.isfinite(rollout.reward) else None,
             "verdict": _verdict(rollout),
             "error_class": rollout.verdict.error_class,
-            **({"extras": rollout.extras} if rollout.extras else {}),
-            **({"ids": _packed(rollout.tokens)} if with_ids and len(rollout.tokens) else {}),
         }
-        for rollout in rollouts
-    ]
+        if rollout.extras:
+            entry["extras"] = rollout.extras
+        if with_ids and len(rollout.tokens):
+            entry["ids"] = _packed(rollout.tokens)
+        entries.append(entry)
     return {"prompt": prompt, "answer": answer, "rollouts": entries}
 
 
 def stored_attempts(row: Row, problem: Problem) -> list[Attempt]:
-    """A row's responses, to be graded again."""
+    """Rebuild a row's responses, so that they can be graded again."""
     attempts = []
     for rollout in row["rollouts"]:
         tokens = np.frombuffer(base64.b64decode(rollout.get("ids", "")), "<i4")
@@ -51,6 +56,7 @@ def stored_attempts(row: Row, problem: Problem) -> list[Attempt]:
 
 
 def without_verdicts(row: Row) -> Row:
+    """Return the row with the verdict of every scored rollout removed."""
     rollouts = [r if r["reward"] is None else r | {"verdict": None} for r in row["rollouts"]]
     return row | {"rollouts": rollouts}
 
@@ -66,57 +72,68 @@ def _packed(tokens: Ints) -> str:
 
 
 class SampleFile:
-    """While it fills, rows stand in the order of their arrival, and a problem may have several."""
+    """The JSONL file that holds one evaluation's samples.
+
+    While the evaluation runs, rows are appended as they arrive, and a problem may have several.
+    `finish` then leaves one row for each problem.
+    """
 
     def __init__(self, folder: PathLike[str], name: str) -> None:
         self.folder, self.name = folder, name
 
     @property
     def path(self) -> Path:
+        """The path of the samples file."""
         return Path(self.folder, self.name)
 
     @property
-    def tally_path(self) -> Path:
-        """Not among the samples, which are large, and which a user may delete."""
+    def counts_path(self) -> Path:
+        """The path of the counts, apart from the large samples, which a user may delete."""
         return Path(self.folder, "counts", f"{Path(self.name).stem}.json")
 
     def rows(self) -> Iterator[Row]:
+        """Yield the stored rows, in file order."""
         for number, (_, line) in enumerate(self._lines(), 1):
             yield storage.parse_row(line, self.path, number, "key", "weights", "rollouts")
 
     def append(self, rows: Iterable[Row]) -> None:
+        """Append rows to the file, and create it if needed."""
         self.path.parent.mkdir(exist_ok=True)
         storage.append_rows(self.path, rows)
 
     def finish(self, keys: list[str], has_verdicts: bool) -> ProblemCounts:
-        """Leave one row for each problem, in order."""
-        offsets, tally = defaultdict(list), ProblemCounts(has_verdicts=has_verdicts)
+        """Rewrite the file with one row per problem, ordered as `keys`, and store the counts."""
+        offsets, counts = defaultdict(list), ProblemCounts(has_verdicts=has_verdicts)
         for offset, line in self._lines():
-            offsets[line.split(b'"', 4)[3].decode()].append(offset)  # the key stands first
+            # The key is a row's first field, so it can be read without parsing the line.
+            offsets[line.split(b'"', 4)[3].decode()].append(offset)
         with self.path.open("rb") as old, storage.whole_file(self.path) as new:
             for key in keys:
                 lines = [_line_at(old, offset) for offset in offsets[key]]
                 row, *later = map(json.loads, lines)
                 row["rollouts"] += [rollout for each in later for rollout in each["rollouts"]]
                 row = row if has_verdicts else without_verdicts(row)
-                tally.add(row, new.tell())
+                counts.add(row, new.tell())
                 new.write(lines[0] if has_verdicts and not later else storage.as_line(row))
-        storage.write_whole(self.tally_path, json.dumps(vars(tally)))
-        self._old_tally_path().unlink(missing_ok=True)
-        return tally
+        storage.write_whole(self.counts_path, json.dumps(vars(counts)))
+        self._old_counts_path().unlink(missing_ok=True)
+        return counts
 
     def tally(self) -> ProblemCounts:
-        """An empty one, if the counts have been deleted."""
-        if self.tally_path.exists():
-            return ProblemCounts(**storage.read_json(self.tally_path))
-        if not self._old_tally_path().exists():
+        """Read the per-problem counts. They are empty if their file is missing."""
+        if self.counts_path.exists():
+            return ProblemCounts(**storage.read_json(self.counts_path))
+        if not self._old_counts_path().exists():
             return ProblemCounts()
-        tally = ProblemCounts(**storage.read_json(self._old_tally_path()))
+        counts = ProblemCounts(**storage.read_json(self._old_counts_path()))
         if self.path.exists():
-            tally.answers = [answer_fingerprint(self.row_at(at)["answer"]) for at in tally.offsets]
-        return tally
+            counts.answers = [
+                answer_fingerprint(self.row_at(at)["answer"]) for at in counts.offsets
+            ]
+        return counts
 
     def row_at(self, offset: int) -> Row:
+        """Read the row that starts at this byte offset."""
         with self.path.open("rb") as file:
             try:
                 return json.loads(_line_at(file, offset))
@@ -124,15 +141,16 @@ class SampleFile:
                 raise InputError(f"{self.path} has been edited since it was counted.") from None
 
     def discard(self) -> None:
-        for path in self.path, self.tally_path, self._old_tally_path():
+        """Delete the samples and their counts."""
+        for path in self.path, self.counts_path, self._old_counts_path():
             path.unlink(missing_ok=True)
 
-    def _old_tally_path(self) -> Path:
-        """Where format version 1 kept the counts, which then lacked the answers."""
+    def _old_counts_path(self) -> Path:
+        """The path where format version 1 kept the counts, which had no answer fingerprints."""
         return self.path.with_suffix(".counts.json")
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        """A last line that a crash has torn is cut off."""
+        """Yield each line with its offset. An incomplete last line, left by a crash, is removed."""
         if self.path.exists():
             with self.path.open("r+b") as file:
                 offset = 0

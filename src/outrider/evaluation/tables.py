@@ -10,6 +10,7 @@ from outrider.evaluation.pass_at_k import doublings
 logger = logging.getLogger(__name__)
 
 RARE = ("timed out", "unscored")
+"""The rows that are hidden while their value is zero."""
 
 
 def _reward(result: Evaluation) -> str:
@@ -20,13 +21,12 @@ def _change_table(
     first: Evaluation, last: Evaluation, with_failures: bool
 ) -> tuple[list[str], list[list[str]]]:
     before, after = _rows(first, with_failures), _rows(last, with_failures)
-    rows = [
-        [label, f"{a:.1%}", f"{b:.1%}", f"{100 * (b - a):+.1f}"]
-        for label in before
-        if label in after
-        for a, b in [(before[label][0], after[label][0])]
-        if a or b or label not in RARE
-    ]
+    rows = []
+    for label in before:
+        if label in after:
+            a, b = before[label][0], after[label][0]
+            if a or b or label not in RARE:
+                rows.append([label, f"{a:.1%}", f"{b:.1%}", f"{100 * (b - a):+.1f}"])
     return ["", "reference" if first.step < 0 else "before", f"step {last.step}", "change"], rows
 
 
@@ -50,13 +50,13 @@ def _rows(
         f"avg@{n}": (result.avg, result.avg_interval),
         "majority vote": (result.majority, result.majority_interval),
     }
-    failures = {
-        "no answer": (result.no_answer, None),
-        "correct, of those with an answer": (correct_if_answered, None),
-        "timed out": (result.timed_out, None),
-        "unscored": (result.unscored, None),
-    }
-    rows |= failures if with_failures else {}
+    if with_failures:
+        rows |= {
+            "no answer": (result.no_answer, None),
+            "correct, of those with an answer": (correct_if_answered, None),
+            "timed out": (result.timed_out, None),
+            "unscored": (result.unscored, None),
+        }
     return {label: (value, ends) for label, (value, ends) in rows.items() if value is not None}
 
 
