@@ -1,6 +1,7 @@
-"""Outrider from Python. Keywords are the settings that the command line has as flags.
+"""The Python API. Its keywords are the settings that the command line has as flags.
 
-Each command is imported when it is called: torch takes seconds, and a typo should not wait.
+Each command is imported only when it is called, because importing torch takes seconds, and a typo
+should be reported without that wait.
 """
 
 from collections.abc import Callable, Sequence
@@ -128,10 +129,10 @@ def check(config: str | Path | None = None, /, **settings: Any) -> dict[str, str
 
 
 def _config(schema: type[C], key: str, arguments: Sequence[Any], settings: dict[str, Any]) -> C:
-    """The settings of a command whose positional arguments give the setting `key`."""
-    return command_config(
-        schema, None, {key: list(arguments), **settings} if arguments else settings
-    )
+    """Build the settings of a command whose positional arguments give the setting `key`."""
+    if arguments:
+        settings = {key: list(arguments), **settings}
+    return command_config(schema, None, settings)
 
 
 def _run(command: Callable[[C], T], config: C) -> T:

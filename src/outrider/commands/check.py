@@ -1,4 +1,4 @@
-"""`outrider check`: a few real steps on this hardware, and what they show."""
+"""`outrider check`: test this hardware with a few real training steps."""
 
 import logging
 import resource
@@ -30,21 +30,22 @@ from outrider.types import TrainingSample
 
 logger = logging.getLogger(__name__)
 
-NUMBERS = 1 << 24
+ALL_REDUCE_ELEMENTS = 1 << 24
 Result = tuple[bool, str]
 
 
 def run_checks(config: CheckConfig) -> dict[str, str]:
+    """Run every check and return its description, or raise an InputError if any fails."""
     hardware = choose_hardware(config.device, config.precision)
     kind = f"{hardware.device.type}, {hardware.precision}, {config.sampler}"
     logger.info(f"{distributed.world_size()} × {kind}")
     results = {"collectives": _collectives(hardware)}
     with ExitStack() as stack:
-        # Here and not in /tmp, which other nodes do not share.
-        made = distributed.once(
+        # The folder is made in the working directory, because other nodes do not share /tmp.
+        create = distributed.once(
             lambda: stack.enter_context(TemporaryDirectory(".check", dir="."))
-        )()
-        results |= _training(config, Path(made).absolute())
+        )
+        results |= _training(config, Path(create()).absolute())
     results["peak memory"] = True, f"{max(distributed.gather(_peak_bytes(hardware))) / 1e9:.1f} GB"
     results["code isolation"] = min(distributed.gather(_isolation()))
     for name, (passed, text) in results.items():
@@ -57,8 +58,10 @@ def run_checks(config: CheckConfig) -> dict[str, str]:
 def _collectives(hardware: Hardware) -> Result:
     if (count := distributed.world_size()) == 1:
         return True, "one process; start it with torchrun to test several"
-    for _ in range(2):  # the first sets up the connections
-        numbers = torch.full([NUMBERS], distributed.rank() + 1.0, device=hardware.device)
+    for _ in range(2):  # The first round sets up the connections, so only the second counts.
+        numbers = torch.full(
+            [ALL_REDUCE_ELEMENTS], distributed.rank() + 1.0, device=hardware.device
+        )
         began = time.perf_counter()
         dist.all_reduce(numbers)
         right = bool((numbers == count * (count + 1) / 2).all())
@@ -66,19 +69,22 @@ def _collectives(hardware: Hardware) -> Result:
     return all(distributed.gather(right)), f"an all-reduce of 64 MB runs at {rate:.1f} GB/s"
 
 
-def _in_turn(completions: list[str]) -> list[int]:
+def _alternating_reward(completions: list[str]) -> list[int]:
     return [place % 2 for place in range(len(completions))]
 
 
 def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
-    """The step is far too large, so that a sampler with stale weights cannot go unnoticed."""
+    """Train for two steps, and check the log-probs, the weight sync and a checkpoint.
+
+    The learning rate is far too high, so that a sampler with stale weights cannot go unnoticed.
+    """
     if not config.model:
         distributed.once(untrained)(folder / "model")
     settings = config.model_dump(exclude_none=True) | {
         "model": config.model or folder / "model",
         "data": [{"question": f"{n} + {n} ="} for n in range(2 * distributed.world_size())],
         "prompts_per_step": 2 * distributed.world_size(),
-        "reward": _in_turn,
+        "reward": _alternating_reward,
         "lr": (1e-4 if config.model else 1e-3) * (10 if config.lora.rank else 1),
         "out": folder / "run",
         "quiet": True,
@@ -88,19 +94,19 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         trainer = Trainer(trial, run, prepared, Resumption(trial, run, prepared))
         first, groups = trainer.train_step()
         trainer.advance(first)
-        examples = [TrainingSample(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]
-        stale = mean_gap(trainer.learner.score(examples)) or 0.0
+        samples = [TrainingSample(groups[0].problem.tokens, r, 0.0) for r in groups[0].rollouts]
+        stale = mean_gap(trainer.learner.score(samples)) or 0.0
         second, _ = trainer.train_step()
         trainer.save_checkpoint()
     before, after = first["logprob_gap"], second["logprob_gap"]
-    whole = trainer.start.checkpoints.newest_whole()
+    complete = trainer.start.checkpoints.newest_whole()
     return {
         "sampler to learner": (before < LARGE_GAP, f"{before:.1e} nats per token"),
         "weight sync": (
             after < stale / 2,
             f"{after:.1e} after an update, where the old weights give {stale:.1e}",
         ),
-        "checkpoint": (bool(whole), "written, and its checksums hold"),
+        "checkpoint": (bool(complete), "written, and its checksums hold"),
     }
 
 

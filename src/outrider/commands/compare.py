@@ -22,14 +22,15 @@ PROBLEMS_SHOWN = 3
 
 
 def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
+    """Compare each pair of matching evaluations, print the results, and return them by set."""
     check_new_file(config.out)
     pairs = _pairs(config.runs)
     comparisons, stored = {}, []
     for a, b in pairs:
         name = " and ".join(dict.fromkeys(each.evaluation.dataset for each in (a, b)))
         comparisons[name] = c = a.compared(b, looks=len(pairs))
-        sides = (f"{each.folder} at step {each.evaluation.step}" for each in (a, b))
-        logger.info(f"\n{name}: A is {next(sides)}, and B is {next(sides)}")
+        side_a, side_b = (f"{each.folder} at step {each.evaluation.step}" for each in (a, b))
+        logger.info(f"\n{name}: A is {side_a}, and B is {side_b}")
         _show(c)
         for caveat in c.caveats:
             logger.warning(f"{name}: {caveat}")
@@ -48,17 +49,13 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
 
 
 def _show(c: Comparison) -> None:
-    rows = [
-        [
-            f"pass@{k}",
-            f"{c.before[k]:.1%}",
-            f"{c.after[k]:.1%}",
-            f"{100 * c.change(k):+.1f}",
-            " to ".join(f"{100 * (c.change(k) + sign * c.margin[k]):+.1f}" for sign in (-1, 1)),
-            "rose" if k in c.rose else "fell" if k in c.fell else "",
-        ]
-        for k in doublings(c.top)
-    ]
+    rows = []
+    significant = dict.fromkeys(c.rose, "rose") | dict.fromkeys(c.fell, "fell")
+    for k in doublings(c.top):
+        change, margin = c.change(k), c.margin[k]
+        values = f"{c.before[k]:.1%}", f"{c.after[k]:.1%}", f"{100 * change:+.1f}"
+        interval = f"{100 * (change - margin):+.1f} to {100 * (change + margin):+.1f}"
+        rows.append([f"pass@{k}", *values, interval, significant.get(k, "")])
     console.table(["", "A", "B", "B − A", "95% interval", "beyond noise"], rows)
     finding = judge(c)
     logger.info(f"From A to B: {finding.name}. {finding.meaning}")
@@ -72,7 +69,8 @@ def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
         history, step = sides[0]
         ends = [(history.by_set[b.evaluation.dataset][0], b) for b in history.at(step)]
         if not (pairs := [(a, b) for a, b in ends if a is not b and a.shared(b)]):
-            why = "".join(f" {text}" for a, b in ends[:1] if a is not b for text in a.mismatches(b))
+            a, b = ends[0]
+            why = "" if a is b else "".join(f" {text}" for text in a.mismatches(b))
             raise InputError(f"{runs[0]} has one evaluation of its problems.{why} Name a second.")
         return pairs
     first, second = (history.at(step) for history, step in sides)
@@ -83,8 +81,11 @@ def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
 
 
 def _open(run: str) -> tuple[History, int | None]:
-    at = None if Path(run).exists() else re.fullmatch(r"(.+)@(\d+)", run)
-    history, step = RunFolder.existing(Path(at[1] if at else run)).history(), at and int(at[2])
+    """Open DIR or DIR@STEP, and return its evaluations and the step, if one is named."""
+    path, step = Path(run), None
+    if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", run)):
+        path, step = Path(match[1]), int(match[2])
+    history = RunFolder.existing(path).history()
     if history.by_reward_alone and not history.by_set:
         raise InputError(
             f"{run} has no pass@k, as its rewards did not say what is correct. Run it again with "
@@ -97,8 +98,9 @@ def _open(run: str) -> tuple[History, int | None]:
     return history, step
 
 
-def _prompts(measured: StoredEvaluation, keys: list[str]) -> list[object]:
-    if not measured.file.path.exists():  # the samples were deleted
+def _prompts(stored: StoredEvaluation, keys: list[str]) -> list[object]:
+    """Return the prompts of these problems, or their keys if the samples were deleted."""
+    if not stored.file.path.exists():
         return list(keys)
-    offsets = dict(zip(measured.tally().keys, measured.tally().offsets, strict=True))
-    return [measured.file.row_at(offsets[key])["prompt"] for key in keys]
+    offsets = dict(zip(stored.tally().keys, stored.tally().offsets, strict=True))
+    return [stored.file.row_at(offsets[key])["prompt"] for key in keys]

@@ -1,6 +1,7 @@
 """`outrider data`."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,51 +23,53 @@ ROWS_NAMED = 50
 
 
 def show_data(config: DataConfig) -> LoadedDataset:
+    """Print how the data is read and what is left out, and return the loaded data set."""
     check_new_file(config.out)
     try:
         tables = read_split(config.data, "train", config)
     except NoTrainingSplit as refusal:
         logger.warning(f"It is read as for an evaluation. {refusal}")
         tables = read_split(config.data, "test", config)
-    reading = read_problems("data", tables, config)
+    dataset = read_problems("data", tables, config)
     builder = PromptBuilder(config)
     if config.model:
         from outrider.models.source import inspect_model
 
         model = inspect_model(config.model)
         builder = PromptBuilder(config, model.tokenizer)
-        ProblemSet(reading, builder, model.context_length)  # which leaves out what is too long
+        # Building the problem set removes the prompts that are too long from `dataset`.
+        ProblemSet(dataset, builder, model.context_length)
 
-    for layout in reading.layouts:
-        logger.info(f"{layout.table.name}: {len(layout.table.rows):,} rows")
-        for role, source in layout.describe().items():
+    for mapping in dataset.layouts:
+        logger.info(f"{mapping.table.name}: {len(mapping.table.rows):,} rows")
+        for role, source in mapping.describe().items():
             logger.info(f"  {role:<11}{source}")
-    for note in reading.notes(ROWS_NAMED):
+    for note in dataset.notes(ROWS_NAMED):
         logger.warning(note)
-    reading.require_items()
-    first = reading.items[0]
-    logger.info(f"\n{len(reading.items):,} problems. {_lengths(reading.items, builder)}")
+    dataset.require_items()
+    first = dataset.items[0]
+    logger.info(f"\n{len(dataset.items):,} problems. {_lengths(dataset.items, builder)}")
     logger.info(f"\nThe first, from row {first.number}:\n{builder.render(first)}")
-    expected = (
-        f"{first.checks.count} ({first.checks.kind})" if first.domain == "code" else first.answer
-    )
-    logger.info(f"\nIts {'tests' if first.domain == 'code' else 'answer'}: {expected}")
+    if first.domain == "code":
+        logger.info(f"\nIts tests: {first.checks.count} ({first.checks.kind})")
+    else:
+        logger.info(f"\nIts answer: {first.answer}")
 
     for table in read_split(config.eval_data, "test", config):
         held_out = read_problems(table.name, [table], config).items
-        seen = [item.number for item in overlap(held_out, reading.items).held_out]
+        seen = [item.number for item in overlap(held_out, dataset.items).held_out]
         rows = f" ({row_list(seen, ROWS_NAMED)})" if seen else ""
         logger.info(
             f"\nOverlap: {len(seen):,} of the {len(held_out):,} problems of {table.name}{rows}."
         )
     if config.out:
-        write_rows(config.out, map(clean_row, reading.items))
+        write_rows(config.out, map(clean_row, dataset.items))
         logger.info(f"\nWrote them to {config.out}")
-    return reading
+    return dataset
 
 
 def _lengths(items: Sequence[RawExample], builder: PromptBuilder) -> str:
-    measured = items[:: -(-len(items) // MOST_MEASURED)]
+    measured = items[:: math.ceil(len(items) / MOST_MEASURED)]
     texts = list(map(builder.render, measured))
     lengths = list(map(len, builder.encode(texts) if builder.tokenizer else texts))
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100]).round().astype(int)

@@ -14,10 +14,7 @@ from outrider.commands.evaluate_responses import evaluate_responses
 from outrider.config.commands import EvalConfig
 from outrider.data.prompt_columns import without
 from outrider.data.prompts import PromptBuilder
-from outrider.data.responses import (
-    text_attempt,
-    unread_problem,
-)
+from outrider.data.responses import text_attempt, unread_problem
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, evaluation_sets
 from outrider.evaluation.evaluation import Evaluation
@@ -40,28 +37,31 @@ if TYPE_CHECKING:
 
 
 def run_evaluation(config: EvalConfig) -> list[Evaluation]:
-    subject = (
-        evaluate_responses if config.responses else _of_endpoint if config.endpoint else _of_models
-    )
-    if subject is not _of_models and distributed.world_size() > 1:  # there is no model to spread
+    """Evaluate models, an endpoint or existing responses, and store and return the results."""
+    if config.responses:
+        evaluate = evaluate_responses
+    else:
+        evaluate = _evaluate_endpoint if config.endpoint else _evaluate_models
+    if evaluate is not _evaluate_models and distributed.world_size() > 1:
+        # Without a local model there is nothing to distribute, so one rank does all the work.
         return distributed.once(run_evaluation)(config)
     with nullcontext(config.out) if config.out else TemporaryDirectory() as out:
         folder = RunFolder(Path(out))
         with folder.claimed(config):
             files = []
-            for evaluation in subject(config, folder):
+            for evaluation in evaluate(config, folder):
                 files.append(evaluation.samples_file)
                 folder.record_evaluation(evaluation)
                 show_evaluation(evaluation)
             show_results(folder)
             if config.out:
                 update_report(folder, announce=True)
-            # As they are stored, since a later set may have withdrawn an earlier one's verdicts.
+            # They are read back, since a later set may have withdrawn an earlier one's verdicts.
             stored = {each.samples_file: each for each in folder.evaluations()}
     return [stored[file] for file in files]
 
 
-def _of_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
+def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
     series = find_series(config.model)
     for name in series.values():
         if not (Path(name) / "config.json").is_file():
@@ -75,11 +75,11 @@ def _of_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
     for step, source in sources.items():
         runtime = Runtime(config, source, [(s.reading, s.params.max_new_tokens) for s in eval_sets])
         with closing(runtime.rewards):
-            yield from _of_model(config, folder, runtime, eval_sets, step)
-        del runtime  # before the next model loads
+            yield from _evaluate_model(config, folder, runtime, eval_sets, step)
+        del runtime  # Free its memory before the next model loads.
 
 
-def _of_model(
+def _evaluate_model(
     config: EvalConfig, folder: RunFolder, runtime: "Runtime", eval_sets: list[EvalSet], step: int
 ) -> Iterator[Evaluation]:
     policy = runtime.load_policy()
@@ -96,13 +96,18 @@ def _of_model(
 
 
 def _source(name: str, config: EvalConfig) -> "ModelSource":
-    """The base under a run's adapters, and the start of its series, must be what it began from."""
+    """Inspect a model or an adapter, without loading its weights.
+
+    The base model of a run's adapters, and the first model of a run's series, must be the model
+    that the run started from.
+    """
     from outrider.models.source import inspect_adapter, inspect_model
 
     runs = (Path(each) for each in config.model if run_of(Path(each)) == Path(each).absolute())
     starts = {RunFolder(run).settings()["model"]: run for run in runs}
     is_adapter = Path(name, ADAPTER_FILE).is_file()
-    if not (run := run_of(Path(name)) if is_adapter else starts.get(name)):
+    run = run_of(Path(name)) if is_adapter else starts.get(name)
+    if not run:
         if is_adapter:
             return inspect_adapter(Path(name), config.base_model, config.revision)
         return inspect_model(name, config.revision)
@@ -113,7 +118,7 @@ def _source(name: str, config: EvalConfig) -> "ModelSource":
     return inspect_adapter(Path(name), base.name, base.revision) if is_adapter else base
 
 
-def _of_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
+def _evaluate_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
     from outrider.inference.endpoint import Endpoint
 
     def respond(
@@ -126,8 +131,9 @@ def _of_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
 
     endpoints = [Endpoint(config, model) for model in config.model]
     builder, eval_sets = PromptBuilder(config), evaluation_sets(config)
-    for note in (note for each in eval_sets for note in each.reading.notes()):
-        logger.warning(note)
+    for each in eval_sets:
+        for note in each.reading.notes():
+            logger.warning(note)
     items = [item for each in eval_sets for item in each.reading.items]
     if item := next(filter(builder.variables, items), None):
         column = "tools" if "tools" in builder.variables(item) else "chat_template_kwargs"

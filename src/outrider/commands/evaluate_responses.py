@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate_responses(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:
+    """Grade the responses, or read their scores, and yield an evaluation per step and set."""
     with bulk_allocation():
         found, score_column, caveats = _responses_by_evaluation(config)
     names = list(dict.fromkeys(name for _, name in found))
@@ -59,7 +60,7 @@ def evaluate_responses(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
 def _with_enough_samples(
     problems: list[list[Answered]], config: EvalConfig
 ) -> tuple[list[list[Answered]], list[str]]:
-    """The problems to evaluate, and a caveat if --samples has left some out."""
+    """Return the problems to evaluate, and a caveat if --samples has left some out."""
     least = config.samples if "samples" in config.model_fields_set else 1
     problems = problems[: config.limit]
     kept = [rows for rows in problems if sum(len(row.texts) for row in rows) >= least]
@@ -73,12 +74,16 @@ def _with_enough_samples(
 def _responses_by_evaluation(
     config: EvalConfig,
 ) -> tuple[dict[tuple[int, str], dict[Any, list[Answered]]], str | None, list[str]]:
-    """By step and set and then by problem; the column of their scores, if used; and caveats."""
+    """Read the responses, and group them by (step, set name) and then by problem.
+
+    It also returns the column that holds their scores, if one is used, and the caveats.
+    """
     problems = Problems(config.data, config) if config.data else None
     found: dict[tuple[int, str], dict[Any, list[Answered]]] = defaultdict(lambda: defaultdict(list))
     unread, score_columns = LoadedDataset("", []), set[str | None]()
     for table in read_tables(config.responses, "test", config, config.response_column):
-        if "step" in table.columns:  # a trainer's dumps are named after their steps
+        if "step" in table.columns:
+            # A trainer names its dumps after their steps, so the folder names the set instead.
             table.label = Path(table.name).resolve().parent.name
         for name, part in split(table, config).items():
             reader = ResponseTable(
@@ -109,7 +114,7 @@ def _responses_by_evaluation(
 
 
 def _step_of(answered: Answered, source: str) -> int:
-    """Responses from different steps are of different models, and must not be pooled."""
+    """Return a row's training step. Different steps are different models, and are not pooled."""
     value = answered.row.get("step")
     if found := re.fullmatch(r"(?:[A-Za-z_]+-?)?(\d+)(?:\.0*)?", str(value or 0).strip()):
         return int(found[1])

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def export_checkpoint(config: ExportConfig) -> Path:
+    """Save a checkpoint as an unsharded Hugging Face model, and return its folder."""
     check_new_file(config.out)
     (given,) = config.checkpoint
     checkpoint = max(given.glob("checkpoints/step-*"), default=given)

@@ -20,39 +20,38 @@ UNSCORED = {"correct": False, "verdict": "unscored", "error_class": None, "rewar
 
 
 def grade_responses(config: GradeConfig) -> list[Row]:
+    """Grade existing responses, and return their rows with the results added."""
     check_new_file(config.out)
     problems = Problems(config.data, config) if config.data else None
     tables = read_tables(config.responses, "test", config, config.response_column)
     readers = [ResponseTable(table, config, problems) for table in tables]
     answered = [(reader, each) for reader in readers for each in reader]
     items = [each.item for _, each in answered if isinstance(each.item, RawExample)]
-    attempts = [
-        text_attempt(problem, text, finished)
-        for _, each in answered
-        if isinstance(each.item, RawExample)
-        for problem in [unread_problem(each.item)]
-        for text, finished in zip(each.texts, each.finished, strict=True)
-    ]
+    attempts = []
+    for _, each in answered:
+        if isinstance(each.item, RawExample):
+            problem, replies = (
+                unread_problem(each.item),
+                zip(each.texts, each.finished, strict=True),
+            )
+            attempts += [text_attempt(problem, text, finished) for text, finished in replies]
     with closing(Rewards.for_items(config, items)) as rewards:
         grades = iter(rewards.grade(attempts) if attempts else [])
-        judged = rewards.settle()
+        has_verdicts = rewards.settle()
 
     rows, counts, ungraded = [], Counter[str](), defaultdict(list)
     for reader, each in answered:
         if isinstance(each.item, RawExample):
-            results = [_fields(next(grades), judged) for _ in each.texts]
+            results = [_fields(next(grades), has_verdicts) for _ in each.texts]
         else:
             results = [UNSCORED] * max(len(each.texts), 1)
             ungraded[reader.table.name, each.item].append(each.number)
         counts.update(str(result["verdict"] or "with no verdict") for result in results)
-        several = len(results) > 1 or isinstance(each.row.get(reader.response or ""), list)
-        chat = len(results) == 1 and several and each.row[reader.response or ""] != each.texts
-        added = (
-            {k: [r.get(k) for r in results] for k in results[0]}
-            if several and not chat
-            else results[0]
-        )
-        # A column of the user's own with one of these names is kept beside ours.
+        # A list of responses gets lists of results. A list of chat messages is only one response.
+        given, added = each.row.get(reader.response or ""), results[0]
+        if len(results) > 1 or (isinstance(given, list) and given == each.texts):
+            added = {key: [result.get(key) for result in results] for key in added}
+        # An input column with the name of a result is kept under another name.
         theirs = {f"{key}_before": each.row[key] for key in added if key in each.row}
         rows.append({**each.row, **theirs, **added})
     for note in LoadedDataset("", [], left_out=ungraded).notes(verb="could not grade"):
@@ -68,10 +67,14 @@ def grade_responses(config: GradeConfig) -> list[Row]:
     return rows
 
 
-def _fields(grade: Grade, judged: bool) -> Row:
+def _fields(grade: Grade, has_verdicts: bool) -> Row:
     if not math.isfinite(grade.reward):
         return UNSCORED
     verdict = grade.verdict
-    stated = (verdict.correct, verdict.outcome) if judged else (None, None)
-    fields = *stated, verdict.error_class, grade.reward
-    return dict(zip(UNSCORED, fields, strict=True)) | dict(grade.extras)
+    return {
+        "correct": verdict.correct if has_verdicts else None,
+        "verdict": verdict.outcome if has_verdicts else None,
+        "error_class": verdict.error_class,
+        "reward": grade.reward,
+        **grade.extras,
+    }

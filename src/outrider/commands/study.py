@@ -18,7 +18,13 @@ from outrider.storage import FORMAT_VERSION, read_toml, write_whole
 from outrider.study.jobs import Job
 from outrider.study.page import write_study
 from outrider.study.plan import Design, Entry, read_plan
-from outrider.study.results import level_of, merit, read_course, standing, summary
+from outrider.study.results import (
+    read_learning_curve,
+    search_score,
+    standing,
+    summary,
+    target_pass_at_1,
+)
 from outrider.study.runner import JobRunner
 from outrider.training.interrupts import Interrupts
 
@@ -27,6 +33,7 @@ BEGUN_FILE = "begun-in-format"
 
 
 def run_study(config: StudyConfig) -> list[dict[str, Any]]:
+    """Run or continue a study, write its report, and return the rows of summary.json."""
     (path,), out = config.study, config.out
     design, entries = read_plan(path)
     if any(out.glob("[!.]*")) and not (out / STUDY_FILE).is_file():
@@ -34,11 +41,11 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
     try:
         with FileLock(out / ".lock", timeout=0), Interrupts():
             in_format_1 = _store_design(path, out)
-            with closing(JobRunner(out, config.workers)) as workers:
+            with closing(JobRunner(out, config.workers)) as runner:
                 rows = [
                     {"task": task, "format_version": FORMAT_VERSION} | row
                     for task in design.tasks
-                    for row in _Contest(design, task, entries, workers, in_format_1).rows()
+                    for row in _TaskComparison(design, task, entries, runner, in_format_1).rows()
                 ]
             write_whole(out / SUMMARY_FILE, json.dumps(rows))
             write_study(rows, out)
@@ -50,7 +57,10 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
 
 
 def _store_design(path: Path, out: Path) -> bool:
-    """Returns whether the study was begun in format version 1, which did not say so."""
+    """Copy the study's file, without secrets, and say if it was begun in format version 1.
+
+    That version did not record itself, so a study's file without a recorded version implies it.
+    """
     if not (out / BEGUN_FILE).exists():
         write_whole(out / BEGUN_FILE, str(1 if (out / STUDY_FILE).exists() else FORMAT_VERSION))
     public, secret = split_secrets(read_toml(path))
@@ -59,67 +69,75 @@ def _store_design(path: Path, out: Path) -> bool:
     return (out / BEGUN_FILE).read_text() == "1"
 
 
-class _Contest:
-    """The methods on one task. One that fails drops out, unless it is the baseline."""
+class _TaskComparison:
+    """Compares the methods on one task.
+
+    A method whose run fails is dropped. A failure of the baseline ends the study.
+    """
 
     def __init__(
-        self, design: Design, task: str, entries: list[Entry], workers: JobRunner, in_format_1: bool
+        self, design: Design, task: str, entries: list[Entry], runner: JobRunner, in_format_1: bool
     ) -> None:
         self.entries = {entry.method: entry for entry in entries if entry.task == task}
         self.baseline, self.share = self.entries[design.baseline or ""], design.level
-        self.workers, self.out, self.in_format_1 = workers, workers.out, in_format_1
+        self.runner, self.out, self.in_format_1 = runner, runner.out, in_format_1
         self.failures: dict[str, str] = {}
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        level = self._level_on_validation()
-        chosen = self._search(level)
+        """Run the search and then every seed, and yield the task's rows of summary.json."""
+        target = self._target_on_validation()
+        chosen = self._search(target)
         finals = self._run(
             {
-                method: entry.finals(self.out, chosen[method], level, entry is self.baseline)
+                method: entry.finals(self.out, chosen[method], target, entry is self.baseline)
                 for method, entry in self.entries.items()
                 if method not in self.failures
             }
         )
-        if level is None:  # from the baseline's weakest seed
-            level = min(self._level_of([job]) for job in finals[self.baseline.method])
-        outcomes = {method: [job.outcome(level) for job in jobs] for method, jobs in finals.items()}
+        if target is None:  # Without validation problems, the baseline's weakest seed sets it.
+            target = min(self._target_of([job]) for job in finals[self.baseline.method])
+        outcomes = {
+            method: [job.outcome(target) for job in jobs] for method, jobs in finals.items()
+        }
         base = [outcome.start for outcome in outcomes[self.baseline.method]]
         yield {"method": "base"} | summary(base)
         for method, each in outcomes.items():
             entry = self.entries[method]
             marks = np.linspace(0, entry.settings["total_tokens"], entry.evaluations + 1).tolist()
-            labels = {"method": method, "chosen": chosen[method], "level": level}
+            labels = {"method": method, "chosen": chosen[method], "level": target}
             rivals = {name: theirs for name, theirs in outcomes.items() if name != method}
             yield labels | standing(each, base, rivals, marks)
         for method, why in self.failures.items():
             yield {"method": method, "seeds": 0, "pass_at": {}, "failure": why}
 
-    def _level_on_validation(self) -> float | None:
+    def _target_on_validation(self) -> float | None:
         if not self.baseline.validation:
             return None
         jobs = self.baseline.trials(self.out, None)
         self._run({self.baseline.method: jobs})
-        return self._level_of(jobs)
+        return self._target_of(jobs)
 
-    def _search(self, level: float | None) -> dict[str, Values]:
+    def _search(self, target: float | None) -> dict[str, Values]:
         chosen = {method: entry.choices[0] for method, entry in self.entries.items()}
         searching = [entry for entry in self.entries.values() if len(entry.choices) > 1]
-        if level is not None:
-            trials = self._run({entry.method: entry.trials(self.out, level) for entry in searching})
+        if target is not None:
+            trials = self._run(
+                {entry.method: entry.trials(self.out, target) for entry in searching}
+            )
             for method, jobs in trials.items():
-                merits = [merit(job.outcome(level)) for job in jobs]
-                chosen[method] = self.entries[method].choices[merits.index(max(merits))]
+                scores = [search_score(job.outcome(target)) for job in jobs]
+                chosen[method] = self.entries[method].choices[scores.index(max(scores))]
         return chosen
 
-    def _level_of(self, jobs: list[Job]) -> float:
-        return level_of([read_course(job.path) for job in jobs], self.share)
+    def _target_of(self, jobs: list[Job]) -> float:
+        return target_pass_at_1([read_learning_curve(job.path) for job in jobs], self.share)
 
     def _run(self, jobs: dict[str, list[Job]]) -> dict[str, list[Job]]:
-        """Those of the methods that succeed."""
+        """Run each method's jobs, and return the jobs of the methods that succeeded."""
         flat = [job for each in jobs.values() for job in each]
         for job in flat:
             job.in_format_1 = self.in_format_1
-        failed = self.workers.run(flat)
+        failed = self.runner.run(flat)
         for method, each in jobs.items():
             if why := next(filter(None, map(failed.get, each)), None):
                 self.failures[method] = why

@@ -1,1 +1,1 @@
-"""`outrider study`: methods side by side, at equal cost and at equal pass@1."""
+"""`outrider study`: comparing methods at an equal token budget and at an equal pass@1."""

@@ -1,4 +1,4 @@
-"""What a study's runs are made from. A finished run is reused only while that stays the same."""
+"""Fingerprints of a study's inputs. A finished run is reused only while they stay the same."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,21 +16,25 @@ from outrider.user_code.references import load_object
 
 
 class StudyInputs:
-    """Reads each model, source and file of code once."""
+    """Fingerprints the models, data and code of a study's runs, and reads each only once."""
 
     def __init__(self) -> None:
         self.known: dict[tuple[str, str], str | None] = {}
 
     def of(self, settings: Values, held_out: list[Any]) -> dict[str, str | None]:
-        """Fingerprints by name. None for what cannot be read, which the run itself will report."""
+        """Return the fingerprint of each input of a run, by name.
+
+        An input that cannot be read gets None, since the run itself will report the error.
+        """
         config = train_config(None, settings | {"out": "-"})
         found: dict[str, str | None] = {"the method": config.method}
         for name in filter(None, (config.model, config.reference)):
             found[name] = self._once("model", name, partial(_of_model, name, config))
         sources = [("train", config.data), ("test", [*config.eval_data, *held_out])]
-        for split, source in ((split, s) for split, each in sources for s in each):
-            work = partial(_of_source, source, split, config)
-            found[f"{source!s:.200} ({split})"] = self._once(split, str(source), work)
+        for split, of_split in sources:
+            for source in of_split:
+                work = partial(_of_source, source, split, config)
+                found[f"{source!s:.200} ({split})"] = self._once(split, str(source), work)
         for reference in (*config.reward, *config.method.split("+")):
             if ":" in reference:
                 found[reference] = self._once("code", reference, partial(_of_code, reference))

@@ -1,4 +1,4 @@
-"""One run of a study: the commands that it still needs, and what it showed."""
+"""One run of a study: the commands that it still needs, and its results."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,10 +19,12 @@ from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
 from outrider.runs.settings import plain_values
 from outrider.storage import read_json, write_rows, write_whole
 from outrider.study.inputs import StudyInputs
-from outrider.study.results import Outcome, Point, at_level, read_course
+from outrider.study.results import Outcome, Point, at_level, read_learning_curve
 
 
 class Command(NamedTuple):
+    """A CLI command for a worker: its name, its settings file, and overrides of that file."""
+
     name: str
     file: str | None
     settings: Values
@@ -30,27 +32,38 @@ class Command(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """One training run of a study, together with its test evaluations."""
+
     path: Path
     settings: Values
-    probes: Values | None = None
-    """What differs along the way. The run's own evaluation is then made only at `moments`."""
-    moments: tuple[str, ...] = ()
-    """Among start, level and end."""
-    level: float | None = None
+    validation_settings: Values | None = None
+    """Overrides for the cheap validation evaluations during training. With them, the full test
+    evaluation that `settings` describes is made only at `eval_points`."""
+    eval_points: tuple[str, ...] = ()
+    """When the test evaluation is made: any of "start", "level" (at the target) and "end"."""
+    target: float | None = None
+    """The target pass@1, which a study's file and results call the level."""
     held_out: list[Any] = field(default_factory=list)
     """The study's validation and test problems, whichever of them this run evaluates."""
     in_format_1: bool = False
-    """The study was begun by a release of that format, and all its runs keep to its rules."""
+    """Whether the study was begun in format version 1, whose rules all its runs then keep."""
 
     def beside(self, suffix: str) -> Path:
+        """Return the path of the file with this suffix next to the run folder."""
         return Path(f"{self.path}.{suffix}")
 
     def write_settings(self, inputs: StudyInputs) -> None:
-        # A comment, so that the file stays one that `outrider train` reads.
-        judging = {key: self.settings.get(key) for key in self.probes or ()} | {"level": self.level}
-        text = f"# judged with {judging}\n" * bool(self.moments)
-        settings = self.settings | (self.probes or {})
-        file, text = self.beside("toml"), text + tomli_w.dumps(split_secrets(settings)[0])
+        """Write the run's settings file and the fingerprints of its inputs.
+
+        If the run has already trained and either has changed, it raises an InputError instead.
+        """
+        overrides = self.validation_settings or {}
+        file = self.beside("toml")
+        text = tomli_w.dumps(split_secrets(self.settings | overrides)[0])
+        if self.eval_points:
+            # The test settings go in a comment, so that `outrider train` can still read the file.
+            test = {key: self.settings.get(key) for key in overrides} | {"level": self.target}
+            text = f"# judged with {test}\n{text}"
         begun = self.path.exists() and RunFolder(self.path).has_trained()
         if begun and file.exists() and file.read_text() != text:
             raise InputError(
@@ -59,73 +72,79 @@ class Job:
             )
         record, now = self.beside("inputs.json"), inputs.of(self.settings, self.held_out)
         earlier = read_json(record) if begun and record.exists() else {}
-        if changed := [
-            name for name in now if now[name] not in (None, earlier.get(name) or now[name])
-        ]:
-            raise InputError(
-                f"{changed[0]} has changed since {self.path} was run. Restore it, or choose "
-                f"another --out."
-            )
+        for name, fingerprint in now.items():
+            if fingerprint is not None and earlier.get(name) and earlier[name] != fingerprint:
+                raise InputError(
+                    f"{name} has changed since {self.path} was run. Restore it, or choose "
+                    f"another --out."
+                )
         write_whole(file, text)
         write_rows(record, [earlier | {name: value for name, value in now.items() if value}])
 
     def commands(self) -> Iterator[Command]:
-        """Each must have succeeded before the next is asked for."""
+        """Yield the commands that are still to run. Each must succeed before the next is taken."""
         model = RunFolder(self.path).model
         if not model.exists():
-            yield self._train({"stop_at": self.level} if self.moments else {})
+            yield self._train({"stop_at": self.target} if self.eval_points else {})
         if self._lacks("start"):
             yield self._evaluate("start", self.settings["model"])
-        if self._lacks("level") and self._reached_level():
+        if self._lacks("level") and self._reached_target():
             yield self._evaluate("level", str(model))
         if self._lacks("end"):
-            if self._reached_level():
+            if self._reached_target():
                 yield self._train({"stop_at": None})
             yield self._evaluate("end", str(model))
 
-    def outcome(self, level: float) -> Outcome:
-        course = read_course(self.path)
-        reached = at_level(course, level)
-        start, end = self._judged("start", course[0]), self._judged("end", course[-1])
-        return Outcome(course, start, reached and self._judged("level", reached), end)
+    def outcome(self, target: float) -> Outcome:
+        """Read the finished run's results at its start, at the target pass@1 and at its end."""
+        curve = read_learning_curve(self.path)
+        reached = at_level(curve, target)
+        start, end = self._test_result("start", curve[0]), self._test_result("end", curve[-1])
+        return Outcome(curve, start, reached and self._test_result("level", reached), end)
 
-    def folder(self, moment: str) -> Path:
-        return self.path / "judged" / moment
+    def folder(self, eval_point: str) -> Path:
+        """Return the folder of the test evaluation at this evaluation point."""
+        return self.path / "judged" / eval_point
 
-    def _lacks(self, moment: str) -> bool:
-        return moment in self.moments and not (self.folder(moment) / EVALS).exists()
+    def _lacks(self, eval_point: str) -> bool:
+        return eval_point in self.eval_points and not (self.folder(eval_point) / EVALS).exists()
 
-    def _reached_level(self) -> bool:
-        return self.level is not None and at_level(read_course(self.path), self.level) is not None
+    def _reached_target(self) -> bool:
+        return (
+            self.target is not None
+            and at_level(read_learning_curve(self.path), self.target) is not None
+        )
 
-    def _judged(self, moment: str, point: Point) -> Point:
-        if moment not in self.moments:
+    def _test_result(self, eval_point: str, point: Point) -> Point:
+        """Return `point` with the test evaluation in place of its own, if one was made there."""
+        if eval_point not in self.eval_points:
             return point
-        (measured,) = RunFolder(self.folder(moment)).history().at(None)
-        return point._replace(measured=measured)
+        (stored,) = RunFolder(self.folder(eval_point)).history().at(None)
+        return point._replace(stored=stored)
 
     def _train(self, changes: Values) -> Command:
         settings = {"out": str(self.path), "resume": True, "require_verdicts": True} | changes
-        unwritten = self._unwritten(self.settings | (self.probes or {}))
+        unwritten = self._unwritten_settings(self.settings | (self.validation_settings or {}))
         return Command("train", str(self.beside("toml")), merge(unwritten, settings))
 
-    def _unwritten(self, settings: Values) -> Values:
-        """The settings of the run that are not in its file."""
+    def _unwritten_settings(self, settings: Values) -> Values:
+        """Return the run's settings that are not in its file, such as its secrets."""
         secrets = split_secrets(settings)[1]
         if not self.in_format_1:
             return secrets | {"exclude_data": self.held_out}
         config = train_config(None, settings | {"out": "-"})
         sources = {"data": config.data, "eval_data": config.eval_data}
-        parts = find_parts(config.method).items()
-        others = flatten(
-            merge(*(p.defaults for name, p in parts if name not in NOW_BY_TOKEN), settings)
-        )
+        parts = find_parts(config.method)
+        defaults = [part.defaults for name, part in parts.items() if name not in NOW_BY_TOKEN]
+        others = flatten(merge(*defaults, settings))
         average = {"loss.average": others.get("loss.average", "sequence")}
         return merge(secrets, old_rules(plain_values(config) | sources), average)
 
-    def _evaluate(self, moment: str, model: str) -> Command:
-        """As the run itself would, without probes."""
-        given = merge(self.settings, self._unwritten(self.settings), {"out": self.folder(moment)})
+    def _evaluate(self, eval_point: str, model: str) -> Command:
+        """Return the command that evaluates `model` as the run would without the overrides."""
+        given = merge(
+            self.settings, self._unwritten_settings(self.settings), {"out": self.folder(eval_point)}
+        )
         stored = RunFolder(self.path).settings()
         run = merge(plain_values(train_config(None, given)), split_secrets(self.settings)[1])
         run |= {key: stored[key] for key in stored.keys() & {"template_date", "revision"}}

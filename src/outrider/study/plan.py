@@ -19,7 +19,7 @@ from outrider.study.jobs import Job
 ONLY_TASK = "runs"
 MOST_CHOICES = 4096
 NAME = re.compile(r"\w[\w.+-]*")
-OURS = {"out", "seed", "resume", "eval_every", "eval_every_tokens", "stop_at"}
+SET_BY_STUDY = {"out", "seed", "resume", "eval_every", "eval_every_tokens", "stop_at"}
 
 
 def _as_tables(value: Any) -> Any:
@@ -27,7 +27,7 @@ def _as_tables(value: Any) -> Any:
 
 
 class Design(Settings):
-    """Every other key of the file is a setting of all its runs."""
+    """The study's own keys in its file. Every other key is a setting of all its runs."""
 
     methods: Annotated[dict[str, Values], BeforeValidator(_as_tables), Field(min_length=1)]
     tasks: dict[str, Values] = {ONLY_TASK: {}}
@@ -35,12 +35,14 @@ class Design(Settings):
     seeds: Workers = 3
     evaluations: Count = 6
     probe_samples: Count | None = None
+    """The samples per problem in the validation evaluations during training."""
     baseline: str | None = None
     level: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The fraction of the baseline's best gain in pass@1 that sets the target pass@1."""
 
 
-class Entrant(Settings):
-    """What a method's or a task's table holds beside the settings of a run."""
+class EntryOptions(Settings):
+    """The keys of a method's or a task's table that are not settings of a run."""
 
     seeds: Workers | None = None
     evaluations: Count | None = None
@@ -51,41 +53,52 @@ class Entrant(Settings):
 
 @dataclass
 class Entry:
-    """One method on one task."""
+    """The plan for one method on one task."""
 
     task: str
     method: str
     settings: Values
     validation: list[Any]
     choices: list[Values]
+    """The combinations of settings in the hyperparameter search."""
     seeds: int
     evaluations: int
-    probes: Values | None
+    validation_settings: Values | None
     held_out: list[Any]
 
-    def trials(self, out: Path, level: float | None) -> list[Job]:
-        """The runs of the search, or those that fix the level. They never see the test problems."""
-        stops = bool(self.probes) and level is not None
-        folder = (
-            out / self.task / self.method / ("level" if self.probes and not stops else "search")
-        )
+    def trials(self, out: Path, target: float | None) -> list[Job]:
+        """Return a run for each choice of the search. These runs never see the test problems.
+
+        Without a target pass@1, they are the baseline's runs from which the target is set.
+        """
+        folder = out / self.task / self.method / "search"
+        eval_points: tuple[str, ...] = ()
+        if self.validation_settings and target is None:
+            folder = folder.with_name("level")
+        elif self.validation_settings:
+            eval_points = ("level",)
         jobs = []
         for choice in self.choices:
             name = ",".join(f"{key}={value}" for key, value in choice.items()) or "as-given"
             path = folder / re.sub(r"[^\w.,=+-]", "_", name)
             own = merge(self.settings, choice, {"eval_data": self.validation, "seed": self.seeds})
-            jobs.append(Job(path, own, self.probes, ("level",) * stops, level, self.held_out))
+            jobs.append(
+                Job(path, own, self.validation_settings, eval_points, target, self.held_out)
+            )
         return jobs
 
-    def finals(self, out: Path, choice: Values, level: float | None, baseline: bool) -> list[Job]:
-        moments = ("start",) * baseline + ("level", "end") if self.probes else ()
+    def finals(self, out: Path, choice: Values, target: float | None, baseline: bool) -> list[Job]:
+        """Return a run for each seed, with the settings that the search chose."""
+        eval_points: tuple[str, ...] = ()
+        if self.validation_settings:
+            eval_points = ("start", "level", "end") if baseline else ("level", "end")
         return [
             Job(
                 out / self.task / self.method / f"seed-{seed}",
                 merge(self.settings, choice, {"seed": seed}),
-                self.probes,
-                moments,
-                level,
+                self.validation_settings,
+                eval_points,
+                target,
                 self.held_out,
             )
             for seed in range(self.seeds)
@@ -93,7 +106,7 @@ class Entry:
 
 
 def read_plan(path: Path) -> tuple[Design, list[Entry]]:
-    """Every run's settings are checked before the first one starts."""
+    """Read a study's file, and check every run's settings before the first run starts."""
     values = read_toml(path)
     design = validate(Design, {k: values.pop(k) for k in Design.model_fields if k in values})
     design.baseline = design.baseline or next(iter(design.methods))
@@ -103,14 +116,14 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
     entries = []
     for (task, of_task), (method, own) in product(design.tasks.items(), design.methods.items()):
         settings = merge({"method": method}, values, of_task, own)
-        entrant = validate(
-            Entrant, {k: settings.pop(k) for k in Entrant.model_fields if k in settings}
+        options = validate(
+            EntryOptions, {k: settings.pop(k) for k in EntryOptions.model_fields if k in settings}
         )
-        if unknown := set(entrant.tasks or ()) - design.tasks.keys():
+        if unknown := set(options.tasks or ()) - design.tasks.keys():
             raise InputError(f"{path}: {method} names the unknown task {min(unknown)}.")
-        if entrant.tasks is None or task in entrant.tasks:
+        if options.tasks is None or task in options.tasks:
             try:
-                entries.append(_entry(design, task, method, settings, entrant))
+                entries.append(_entry(design, task, method, settings, options))
             except InputError as error:
                 raise InputError(f"{path}, {method} on {task}: {error}") from error
     for task in design.tasks:
@@ -126,36 +139,49 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
     return design, entries
 
 
-def _entry(design: Design, task: str, method: str, settings: Values, entrant: Entrant) -> Entry:
+def _entry(
+    design: Design, task: str, method: str, settings: Values, options: EntryOptions
+) -> Entry:
     for key in "total_tokens", "eval_data":
         if not settings.get(key):
             raise InputError(f"a study needs {key}.")
-    if taken := OURS & settings.keys():
+    if taken := SET_BY_STUDY & settings.keys():
         raise InputError(f"the study itself sets {min(taken)}.")
-    grid = flatten(merge(design.search, entrant.search))
-    if not all(isinstance(options, list) and options for options in grid.values()):
+    grid = flatten(merge(design.search, options.search))
+    if not all(isinstance(values, list) and values for values in grid.values()):
         raise InputError("each setting under search needs a list of values.")
     if math.prod(map(len, grid.values())) > MOST_CHOICES:
         raise InputError(f"the search has more than the limit of {MOST_CHOICES:,} combinations.")
     choices = [dict(zip(grid, each, strict=True)) for each in product(*grid.values())]
-    if len(choices) > 1 and not entrant.validation:
+    if len(choices) > 1 and not options.validation:
         raise InputError("a search needs `validation` problems, apart from eval_data.")
-    if design.probe_samples and not entrant.validation:
+    if design.probe_samples and not options.validation:
         raise InputError("probe_samples needs `validation` problems, apart from eval_data.")
     if flatten(settings).get("optimizer.schedule") == "cosine" and "steps" not in settings:
         raise InputError("a cosine schedule needs `steps`.")
-    usual = {"steps": 10**9, "keep_checkpoints": 1, "eval_every": 0, "split_by": ""}
-    settings = merge(usual, settings)
+    defaults = {"steps": 10**9, "keep_checkpoints": 1, "eval_every": 0, "split_by": ""}
+    settings = merge(defaults, settings)
     for choice in choices:
         config = train_config(None, merge(settings, choice, {"out": "-"}))
-    if len(config.eval_data) > 1 or len(entrant.validation) > 1:
+    if len(config.eval_data) > 1 or len(options.validation) > 1:
         raise InputError("a task has one set of eval_data and one of validation.")
-    seeds, evaluations = entrant.seeds or design.seeds, entrant.evaluations or design.evaluations
-    settings["eval_every_tokens"] = -(-(config.total_tokens or 0) // evaluations)
-    probes = None
+    seeds, evaluations = options.seeds or design.seeds, options.evaluations or design.evaluations
+    settings["eval_every_tokens"] = -(-(config.total_tokens or 0) // evaluations)  # rounded up
+    validation_settings = None
     if design.probe_samples:
-        probes = {"eval_data": entrant.validation, "eval_samples": design.probe_samples}
-    held_out = [*entrant.validation, *config.eval_data, *config.exclude_data]
+        validation_settings = {
+            "eval_data": options.validation,
+            "eval_samples": design.probe_samples,
+        }
+    held_out = [*options.validation, *config.eval_data, *config.exclude_data]
     return Entry(
-        task, method, settings, entrant.validation, choices, seeds, evaluations, probes, held_out
+        task,
+        method,
+        settings,
+        options.validation,
+        choices,
+        seeds,
+        evaluations,
+        validation_settings,
+        held_out,
     )

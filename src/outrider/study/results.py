@@ -1,4 +1,4 @@
-"""What a study's runs show. A method is judged at its first evaluation that reaches the level."""
+"""A study's statistics. Methods are compared where each first reaches the target pass@1."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,57 +14,71 @@ from outrider.runs.folder import RunFolder
 
 
 class Point(NamedTuple):
-    measured: StoredEvaluation
+    """A point of a learning curve: an evaluation, and the tokens and seconds spent before it."""
+
+    stored: StoredEvaluation
     tokens: int
     seconds: float
 
     @property
     def first_try(self) -> float:
-        return self.measured.evaluation.pass_at[1]
+        """The evaluation's pass@1."""
+        return self.stored.evaluation.pass_at[1]
 
     @property
     def reach(self) -> float:
-        return self.measured.evaluation.pass_at[self.measured.evaluation.samples]
+        """The evaluation's pass@k coverage, which is pass@k at its largest k."""
+        return self.stored.evaluation.pass_at[self.stored.evaluation.samples]
 
 
-Course = list[Point]
+LearningCurve = list[Point]
 
 
 class Outcome(NamedTuple):
-    course: Course
+    """One run's learning curve, and its results at the start, the target pass@1 and the end."""
+
+    curve: LearningCurve
     start: Point
     at_level: Point | None
     end: Point
 
 
-def read_course(path: Path) -> Course:
+def read_learning_curve(path: Path) -> LearningCurve:
+    """Read a run's evaluations in order of step, without that of a reference model."""
     folder = RunFolder(path)
     steps = folder.read().metrics
     tokens = [0, *(step["total_tokens"] for step in steps)]
     seconds = np.cumsum([0, *(step["seconds"] for step in steps)]).tolist()
     (series,) = folder.history().by_set.values()
-    return [Point(m, tokens[n], seconds[n]) for m in series if (n := m.evaluation.step) >= 0]
+    return [
+        Point(each, tokens[n], seconds[n]) for each in series if (n := each.evaluation.step) >= 0
+    ]
 
 
-def level_of(courses: Sequence[Course], share: float) -> float:
-    """The pass@1 at that share of the best gain that any of the courses makes."""
-    start = float(np.mean([course[0].first_try for course in courses]))
-    return start + share * (max(p.first_try for course in courses for p in course) - start)
+def target_pass_at_1(curves: Sequence[LearningCurve], share: float) -> float:
+    """Return the starting pass@1 plus `share` of the best gain that any of the curves makes."""
+    start = float(np.mean([curve[0].first_try for curve in curves]))
+    return start + share * (max(p.first_try for curve in curves for p in curve) - start)
 
 
-def at_level(course: Course, level: float) -> Point | None:
-    return next((point for point in course[1:] if point.first_try >= level), None)
+def at_level(curve: LearningCurve, target: float) -> Point | None:
+    """Return the first point after the start that reaches the target pass@1, if any does."""
+    return next((point for point in curve[1:] if point.first_try >= target), None)
 
 
-def merit(outcome: Outcome) -> tuple[bool, float]:
-    """The most pass@k at the level, or failing that the nearest approach to it."""
+def search_score(outcome: Outcome) -> tuple[bool, float]:
+    """Return the key by which the search ranks a run, where higher is better.
+
+    Runs that reach the target pass@1 rank by their pass@k there, and above all other runs, which
+    rank by their best pass@1.
+    """
     if outcome.at_level:
         return True, outcome.at_level.reach
-    return False, max(point.first_try for point in outcome.course[1:])
+    return False, max(point.first_try for point in outcome.curve[1:])
 
 
 def over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean, and half of its 95% interval."""
+    """Return the mean, and the half-width of its 95% interval, which is None for one seed."""
     from scipy.special import stdtrit
 
     if (count := len(values)) < 2:
@@ -74,8 +88,8 @@ def over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
 
 
 def summary(points: Sequence[Point]) -> dict[str, Any]:
-    """Of one point from each seed."""
-    curves = [point.measured.evaluation.pass_at for point in points]
+    """Average the pass@k, tokens and seconds of one point from each seed."""
+    curves = [point.stored.evaluation.pass_at for point in points]
     estimates = {k: over_seeds([curve[k] for curve in curves]) for k in curves[0]}
     return {
         "seeds": len(points),
@@ -87,15 +101,19 @@ def summary(points: Sequence[Point]) -> dict[str, Any]:
 
 
 def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str, Any]:
-    """Paired by problem, with an interval over problems and seeds. The base model has no seed."""
-    tallies = on_shared_problems([point.measured.tally() for point in (*before, *after)])
-    if not tallies[0].keys:
+    """Return the change in pass@k at the largest common k, with its 95% margin.
+
+    The change is paired by problem, and the interval covers both problems and seeds. The base model
+    is not trained, so it adds no variance over seeds.
+    """
+    shared = on_shared_problems([point.stored.tally() for point in (*before, *after)])
+    if not shared[0].keys:
         raise InputError(
-            f"{before[0].measured.folder} and {after[0].measured.folder} share no problem, or "
+            f"{before[0].stored.folder} and {after[0].stored.folder} share no problem, or "
             f"their counts were deleted."
         )
-    k = [min(point.measured.evaluation.samples for point in (*before, *after))]
-    first, second = np.split(np.stack([tally.pass_at(k) for tally in tallies]), [len(before)])
+    k = [min(point.stored.evaluation.samples for point in (*before, *after))]
+    first, second = np.split(np.stack([counts.pass_at(k) for counts in shared]), [len(before)])
     trained = [first, second] if before[0].tokens else [second]
     differences = second.mean(0) - first.mean(0)
     by_seed = (side.mean((1, 2)).tolist() for side in trained)
@@ -109,25 +127,29 @@ def standing(
     rivals: Mapping[str, Sequence[Outcome]],
     marks: Sequence[float],
 ) -> dict[str, Any]:
-    """At the end, at the level over the seeds that reach it, and at each mark of tokens."""
+    """Return one method's results for summary.json.
 
-    def judged(points: Sequence[Point]) -> dict[str, Any]:
+    They are taken at the end of training, at the target pass@1 over the seeds that reach it, and at
+    each number of generated tokens in `marks`.
+    """
+
+    def against_base(points: Sequence[Point]) -> dict[str, Any]:
         return summary(points) | change_in_reach(base, points)
 
-    reached, at_the_level = _reached(outcomes), None
+    reached, at_target = _reached(outcomes), None
     if reached:
         theirs = {name: points for name, each in rivals.items() if (points := _reached(each))}
         against = {name: change_in_reach(points, reached) for name, points in theirs.items()}
-        at_the_level = judged(reached) | {"against": against}
-    courses = [each.course for each in outcomes]
-    along = [
-        summary([next((p for p in course if p.tokens >= mark), course[-1]) for course in courses])
-        for mark in marks
-    ]
-    at_the_end = judged([each.end for each in outcomes])
-    caveats = (text for each in outcomes for text in each.end.measured.evaluation.caveats)
+        at_target = against_base(reached) | {"against": against}
+    along = [summary([_at_tokens(each.curve, mark) for each in outcomes]) for mark in marks]
+    at_the_end = against_base([each.end for each in outcomes])
+    caveats = (text for each in outcomes for text in each.end.stored.evaluation.caveats)
     at_the_end["caveats"] = list(dict.fromkeys(caveats))
-    return at_the_end | {"reached": len(reached), "at_level": at_the_level, "along": along}
+    return at_the_end | {"reached": len(reached), "at_level": at_target, "along": along}
+
+
+def _at_tokens(curve: LearningCurve, tokens: float) -> Point:
+    return next((point for point in curve if point.tokens >= tokens), curve[-1])
 
 
 def _reached(outcomes: Sequence[Outcome]) -> list[Point]:

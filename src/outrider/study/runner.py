@@ -1,4 +1,4 @@
-"""Running a study's jobs side by side."""
+"""Running a study's jobs in parallel."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class JobRunner:
-    """Runs jobs on one worker for each GPU, or else for each core."""
+    """Runs jobs on a pool of workers: by default one per GPU, or one per core without GPUs."""
 
     def __init__(self, out: Path, count: int | None) -> None:
         self.out, self.inputs, environments = out, StudyInputs(), list(_environments(count))
@@ -23,7 +23,10 @@ class JobRunner:
         self.threads = ThreadPoolExecutor(len(environments))
 
     def run(self, jobs: Sequence[Job]) -> dict[Job, str]:
-        """Why each one failed that did. The others go on without it."""
+        """Run the unfinished jobs, and return the reason for each failure.
+
+        A job that fails does not stop the others.
+        """
         for job in jobs:
             job.write_settings(self.inputs)
         waiting = [job for job in jobs if any(job.commands())]
@@ -32,16 +35,17 @@ class JobRunner:
         for done, (job, failure) in enumerate(results, 1):
             name = job.path.relative_to(self.out)
             logger.info(f"{done}/{len(waiting)}  {name}  {failure or 'done'}")
-            failures |= {job: failure} if failure else {}
+            if failure:
+                failures[job] = failure
         return failures
 
     def succeeds(self, command: Command, log: Path) -> bool:
-        """Run one command on a worker, with its output added to `log`."""
+        """Run one command on a worker, append its output to `log`, and say if it succeeded."""
         log.touch()
         return self.pool.ask([str(log), *command]).result() == 0
 
     def close(self) -> None:
-        """Stop every run. Each saves its last whole step."""
+        """Interrupt every run. Each saves its last complete step."""
         self.threads.shutdown(wait=False, cancel_futures=True)
         self.pool.close(interrupt=True)
         self.threads.shutdown()
@@ -58,8 +62,10 @@ def _environments(count: int | None) -> Iterator[dict[str, str]]:
     gpus, cores = _gpus(), os.cpu_count() or 1
     count = count or len(gpus) or cores
     for number in range(count):
-        place = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
-        yield place | ({"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {})
+        environment = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[number % len(gpus)]
+        yield environment
 
 
 def _gpus() -> list[str]:
