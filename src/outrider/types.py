@@ -1,4 +1,4 @@
-"""What the stages hand to each other. Nothing here knows of torch."""
+"""The types that sampling, grading, methods and the learner share. None depends on torch."""
 
 import math
 from collections import Counter
@@ -19,11 +19,13 @@ Metrics = dict[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A tokenised prompt, with what is needed to grade responses to it."""
+
     prompt: str | Messages
-    """As the user gave it, before any instruction or chat template."""
+    """The prompt as the user gave it, before any instruction or chat template is applied."""
     answer: str | None
     tokens: Ints
-    """What the model reads."""
+    """The token ids of the full prompt, which the model reads."""
     columns: dict[str, Any] = field(default_factory=dict)
     opens_thinking: bool = False
     """The prompt ends in `<think>`, so a response begins inside the think block."""
@@ -32,12 +34,13 @@ class Problem:
     checks: Any = None
     """What that verifier needs beside the answer: options, tests, or all accepted answers."""
     kind: str = "original"
-    """`original` for the user's problems. A method labels those that it poses as it likes."""
+    """`original` for the user's problems. A method chooses the label of those that it adds."""
     graded: bool = True
-    """False for a request whose responses the method rewards itself."""
+    """False if the reward functions skip its responses, because the method rewards them itself."""
 
     @property
     def accepted(self) -> tuple[str, ...]:
+        """All the answers that count as correct, in domains that compare answers."""
         return self.checks or (self.answer or "",)
 
 
@@ -47,6 +50,8 @@ def is_binary(rewards: Set[float]) -> bool:
 
 
 class Request(NamedTuple):
+    """A method's request for a number of rollouts of one problem."""
+
     problem: Problem
     rollouts: int
 
@@ -59,7 +64,7 @@ class Completion:
     logprobs: Floats
     entropies: Floats
     finished: bool
-    """False when the length limit cut it off."""
+    """False if the response was truncated at the length limit."""
     loss_mask: NDArray[np.bool_] | None = field(default=None, kw_only=True)
     """True for the tokens that the policy wrote, and False for others, such as a tool's result.
     None means that it wrote them all."""
@@ -77,14 +82,16 @@ class Completion:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a response is correct. Its reward, which may be any number, is another matter."""
+    """Whether a response is correct. This is separate from its reward, which may be any number."""
 
     outcome: Literal["correct", "wrong", "no_answer", "timed_out", "unscored", "unknown"]
-    """`unscored` where the reward that gives verdicts did not apply, and `unknown` if none does."""
+    """`unscored` if the reward that decides correctness did not apply to this response, and
+    `unknown` if the run has no such reward."""
     error_class: str | None = None
 
     @property
     def correct(self) -> bool:
+        """Whether the outcome is `correct`. Raises NoVerdicts if it is `unknown`."""
         if self.outcome == "unknown":
             raise NoVerdicts(
                 "The method or a callback asks which responses are correct, and the rewards do "
@@ -96,6 +103,8 @@ class Verdict:
 
 @dataclass(frozen=True, eq=False)
 class Rollout(Completion):
+    """A completion with its decoded text, its reward and its verdict."""
+
     text: str
     reward: float
     verdict: Verdict
@@ -116,46 +125,57 @@ class Group:
         return len(self.rollouts)
 
     def extend(self, rollouts: list[Rollout]) -> "Group":
+        """Add rollouts and return the group. Those without a finite reward go to `unscored`."""
         # New lists, so that copies of the group stay as they were.
         self.rollouts = self.rollouts + [r for r in rollouts if math.isfinite(r.reward)]
         self.unscored = self.unscored + [r for r in rollouts if not math.isfinite(r.reward)]
         return self
 
     def forget_verdicts(self) -> None:
-        def unjudged(rollouts: list[Rollout]) -> list[Rollout]:
+        """Set every outcome to `unknown`, for a run whose rewards do not say what is correct."""
+
+        def as_unknown(rollouts: list[Rollout]) -> list[Rollout]:
             return [replace(r, verdict=Verdict("unknown", r.verdict.error_class)) for r in rollouts]
 
-        self.rollouts, self.unscored = unjudged(self.rollouts), unjudged(self.unscored)
+        self.rollouts, self.unscored = as_unknown(self.rollouts), as_unknown(self.unscored)
 
     @property
     def has_verdicts(self) -> bool:
-        """Without them `correct`, `successes`, `error_classes` and `mixed` raise an error."""
+        """Whether it is known which rollouts are correct.
+
+        If not, `correct`, `successes`, `error_classes` and `mixed` raise NoVerdicts.
+        """
         return all(rollout.verdict.outcome != "unknown" for rollout in self.rollouts)
 
     @property
     def kind(self) -> str:
+        """The problem's kind: `original`, or the label that a method gave it."""
         return self.problem.kind
 
     @property
     def rewards(self) -> Floats:
+        """The reward of each rollout."""
         return np.array([rollout.reward for rollout in self.rollouts])
 
     @property
     def correct(self) -> NDArray[np.bool_]:
+        """Whether each rollout is correct."""
         return np.array([rollout.verdict.correct for rollout in self.rollouts], dtype=bool)
 
     @property
     def successes(self) -> int:
+        """The number of correct rollouts."""
         return sum(rollout.verdict.correct for rollout in self.rollouts)
 
     @property
     def error_classes(self) -> list[str | None]:
-        """Of the wrong rollouts; empty if the verifier named none."""
+        """The error class of each wrong rollout, or an empty list if the verifier named none."""
         classes = [r.verdict.error_class for r in self.rollouts if not r.verdict.correct]
         return classes if any(each is not None for each in classes) else []
 
     @property
     def mixed(self) -> bool:
+        """Whether the group has both correct and wrong rollouts."""
         return 0 < self.successes < len(self)
 
 
@@ -171,18 +191,22 @@ class TrainingSample:
     sampled_under: Ints | None = None
     """The prompt that it was sampled under, if it is trained under another or in a later step."""
     old_logprobs: Floats | None = None
-    """The ratio's denominator, in place of the old policy's log-probs under `prompt`."""
+    """If given, these replace the old policy's log-probs under `prompt` in the importance ratio."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The loss is the weighted sum over all tokens of all groups' examples, over `divisor`."""
+    """The training samples of one step, by group.
+
+    The loss is the weighted sum over all tokens of all samples, divided by the loss normaliser
+    `divisor`.
+    """
 
     groups: list[list[TrainingSample]]
     divisor: float
 
 
 def surprisals(error_classes: Sequence[Hashable]) -> Floats:
-    """−ln(the share of its class) for each error. Their mean is the entropy of the classes."""
+    """Return −ln(the share of its class) for each error. The mean is the classes' entropy."""
     sizes = Counter(error_classes)
     return np.log([len(error_classes) / sizes[each] for each in error_classes])

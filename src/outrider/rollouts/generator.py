@@ -24,9 +24,9 @@ class RolloutJob(Job):
 
     problem: Problem
     key: Key
-    """Names the job on every rank. Jobs are graded in the order of their keys."""
+    """Identifies the job on every rank. Jobs are graded in the order of their keys."""
     urgent: bool = False
-    """Its rollouts are wanted as soon as they are sampled, if the rewards allow that."""
+    """Whether to grade it as soon as it is sampled, if the rewards can grade one group alone."""
 
 
 Responses = Iterable[tuple[Key, list[Attempt], bool]]
@@ -41,10 +41,10 @@ class RolloutGenerator:
 
     verifier: Verifier
     team: int = 1
-    """So many ranks sample the same jobs together, under tensor parallelism."""
+    """The tensor-parallel size: the number of ranks that sample the same jobs together."""
     batch_rollouts: float = math.inf
     batch_seconds: float = math.inf
-    """A batch ends at either of these, so that a caller can store the work as it goes."""
+    """A batch ends at either of these limits, so that a caller can store results as they come."""
     has_verdicts: bool = True
     grading_seconds: float = 0.0
 
@@ -56,7 +56,7 @@ class RolloutGenerator:
         while queue:
             batches: Iterable[Graded]
             if distributed.world_size() == 1:
-                batches = self.grade(_as_responses(respond(queue)))
+                batches = self.grade((job.key, each, job.urgent) for job, each in respond(queue))
             else:
                 batches = [self._on_all_ranks(respond, queue)]
             for batch in batches:
@@ -69,7 +69,8 @@ class RolloutGenerator:
         count, began = 0, time.monotonic()
         try:
             for key, attempts, urgent in responses:
-                waiting[key], count = attempts, count + len(attempts)
+                waiting[key] = attempts
+                count += len(attempts)
                 with self._timed():
                     self.verifier.begin([each for each in attempts if each.problem.graded])
                 console.advance(len(attempts))
@@ -79,7 +80,8 @@ class RolloutGenerator:
                     yield self._graded(batch)
                     began = time.monotonic()
         except (Exception, KeyboardInterrupt):
-            if self.batch_seconds < math.inf:  # the caller stores what has been paid for
+            # A caller that stores results as they come should not lose what is already sampled.
+            if self.batch_seconds < math.inf:
                 yield self._graded(waiting)
             raise
         yield self._graded(waiting)
@@ -97,7 +99,7 @@ class RolloutGenerator:
             )
 
         def work() -> Graded:
-            # The ranks of a team sample together, and take turns to grade.
+            # Tensor-parallel ranks all hold the same responses, so they take turns to grade.
             turns = islice(respond(ours), distributed.rank() % self.team, None, self.team)
             return dict(ChainMap(*self.grade((job.key, each, False) for job, each in turns)))
 
@@ -105,7 +107,7 @@ class RolloutGenerator:
         return dict(sorted(ChainMap(*distributed.each(work)).items()))
 
     def _graded(self, waiting: dict[Key, list[Attempt]]) -> Graded:
-        """Rollouts from responses, with one call of the verifier for them all."""
+        """Grade all the waiting responses with one call of the verifier."""
         ordered = dict(sorted(waiting.items()))
         attempts = [a for each in ordered.values() for a in each if a.problem.graded]
         with self._timed():
@@ -130,7 +132,3 @@ class RolloutGenerator:
         began = time.perf_counter()
         yield
         self.grading_seconds += time.perf_counter() - began
-
-
-def _as_responses(finished: Iterable[tuple[RolloutJob, list[Attempt]]]) -> Responses:
-    return ((job.key, attempts, job.urgent) for job, attempts in finished)

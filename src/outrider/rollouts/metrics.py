@@ -1,4 +1,4 @@
-"""A step's rollouts in numbers."""
+"""The metrics of a training step's rollouts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,10 +18,12 @@ BY_VERDICT = (
 
 
 def every_rollout(groups: Sequence[Group]) -> list[Rollout]:
+    """Return the groups' rollouts, including the unscored ones."""
     return [rollout for group in groups for rollout in group.rollouts + group.unscored]
 
 
 def failure_shares(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Return the shares of rollouts that gave no answer, were truncated, or timed out."""
     return {
         "no_answer": float(np.mean([r.verdict.outcome == "no_answer" for r in rollouts])),
         "cut_off": float(np.mean([not r.finished for r in rollouts])),
@@ -29,24 +31,30 @@ def failure_shares(rollouts: Sequence[Rollout]) -> dict[str, float]:
     }
 
 
-def rollout_metrics(stage: Rollouts) -> Metrics:
-    """Counts cover every round. Means cover first rounds, since later ones favour hard problems."""
-    sampled, first = every_rollout(stage.groups), every_rollout(stage.first_rounds)
-    scored = [group for group in stage.first_rounds if group.rollouts]
-    judged = [group for group in scored if group.has_verdicts]
-    errors = [surprisals(classes) for g in judged if len(classes := g.error_classes) > 1]
-    solving = [group for group in stage.groups if group.problem.graded]
-    pooled = [group for group in solving if group.rollouts]
+def rollout_metrics(rollouts: Rollouts) -> Metrics:
+    """Return the metrics of a step's rollouts.
+
+    Counts cover every sampling round. Means cover only the first round, because later rounds favour
+    hard problems and would bias them.
+    """
+    sampled, first = every_rollout(rollouts.groups), every_rollout(rollouts.first_rounds)
+    scored = [group for group in rollouts.first_rounds if group.rollouts]
+    with_verdicts = [group for group in scored if group.has_verdicts]
+    errors = [surprisals(classes) for g in with_verdicts if len(classes := g.error_classes) > 1]
+    graded = [group for group in rollouts.groups if group.problem.graded]
+    pooled = [group for group in graded if group.rollouts]
     return {
         "rollouts": len(sampled),
-        "rollouts_per_prompt": len(sampled) / len(stage.first_rounds),
+        "rollouts_per_prompt": len(sampled) / len(rollouts.first_rounds),
         "generated_tokens": sum(rollout.length for rollout in sampled),
-        "unscored_rollouts": sum(len(group.unscored) for group in solving),
-        "unjudged": _mean(r.verdict.outcome == "unscored" for g in judged for r in g.rollouts),
+        "unscored_rollouts": sum(len(group.unscored) for group in graded),
+        "unjudged": _mean(
+            r.verdict.outcome == "unscored" for g in with_verdicts for r in g.rollouts
+        ),
         "reward": _mean(group.rewards.mean() for group in scored),
-        "accuracy": _mean(group.correct.mean() for group in judged),
-        "all_wrong": _mean(group.successes == 0 for group in judged),
-        "all_correct": _mean(group.successes == len(group) for group in judged),
+        "accuracy": _mean(group.correct.mean() for group in with_verdicts),
+        "all_wrong": _mean(group.successes == 0 for group in with_verdicts),
+        "all_correct": _mean(group.successes == len(group) for group in with_verdicts),
         "groups_by_accuracy": totals_by_accuracy(pooled, [1] * len(pooled)),
         "rollouts_by_accuracy": totals_by_accuracy(pooled, [len(group) for group in pooled]),
         "error_entropy": _mean(surprisal.mean() for surprisal in errors),
@@ -54,16 +62,17 @@ def rollout_metrics(stage: Rollouts) -> Metrics:
         "entropy": float(np.concatenate([r.entropies[r.written] for r in first]).mean()),
         "response_tokens": _mean(rollout.length for rollout in first),
         **failure_shares(first),
-        "grade_seconds": stage.generator.grading_seconds,
+        "grade_seconds": rollouts.generator.grading_seconds,
         **_extras(first),
     }
 
 
 def _extras(rollouts: Sequence[Rollout]) -> Metrics:
     numbers = defaultdict(list)
-    for name, value in (pair for rollout in rollouts for pair in rollout.extras.items()):
-        if isinstance(value, Real | np.bool_) and np.isfinite(float(value)):
-            numbers[f"rewards/{name}"].append(float(value))
+    for rollout in rollouts:
+        for name, value in rollout.extras.items():
+            if isinstance(value, Real | np.bool_) and np.isfinite(float(value)):
+                numbers[f"rewards/{name}"].append(float(value))
     return {name: _mean(values) for name, values in numbers.items()}
 
 

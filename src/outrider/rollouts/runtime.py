@@ -31,16 +31,20 @@ from outrider.types import Completion
 
 logger = logging.getLogger(__name__)
 
-POSED_TOKENS = 4096
-"""vLLM's length is fixed at its start, and a method's own prompts may be so much longer."""
+METHOD_PROMPT_TOKENS = 4096
+"""Spare length for the prompts that a method builds, since vLLM fixes its maximum at start-up."""
 
 
 class Runtime:
-    """What training and evaluation both set up. It makes every check before any weights load."""
+    """The model, problems, rewards and sampler that training and evaluation both need.
+
+    The constructor checks its inputs without loading weights, so that errors show early.
+    `load_policy` then loads them.
+    """
 
     sampler: Sampler
     room: int
-    """The most tokens of one rollout, with its prompt, that the sampler can hold."""
+    """The longest sequence, prompt and response together, that the sampler can hold."""
 
     def __init__(
         self, config: RunConfig, source: ModelSource, datasets: Sequence[tuple[LoadedDataset, int]]
@@ -60,8 +64,9 @@ class Runtime:
                 f"prompt, which takes {self.longest} tokens."
             )
         self.rewards = Rewards.for_items(config, [x for each, _ in datasets for x in each.items])
-        for note in (note for each, _ in datasets for note in each.notes()):
-            logger.warning(note)
+        for dataset, _ in datasets:
+            for note in dataset.notes():
+                logger.warning(note)
 
     def load_policy(self, **training: Any) -> Policy:
         """Load the model, with the keywords of `Policy.load`, and make a sampler for it."""
@@ -72,7 +77,7 @@ class Runtime:
         if config.sampler == "vllm":
             from outrider.inference.vllm import VllmSampler
 
-            self.room = self.longest + (POSED_TOKENS if training else 0)
+            self.room = self.longest + (METHOD_PROMPT_TOKENS if training else 0)
             self.sampler = VllmSampler(policy, config.vllm, self.room, config.concurrent_rollouts)
         else:
             self.sampler = FastSampler(self.hardware.cuda) if policy.fast else PlainSampler()
@@ -82,7 +87,7 @@ class Runtime:
         return policy
 
     def choices(self) -> dict[str, Any]:
-        """The settings that were left to the hardware or the Hub, as they have turned out."""
+        """Return the values chosen for the settings that depend on the hardware or the Hub."""
         precision, revision = self.hardware.precision, self.source.revision
         return {"precision": precision, "revision": revision, "cache_tokens": self.cache_tokens}
 
@@ -101,11 +106,12 @@ class Runtime:
             yield job, [Attempt(job.problem, c, before_stop(text, self.stop)) for c, text in pairs]
 
     def rollouts(self, *key: int) -> Rollouts:
-        """The means for a method to sample. `key` sets its random numbers apart from others'."""
+        """Return a method's interface for sampling. Each `key` gives its own random stream."""
         generator = RolloutGenerator(self.rewards, self.config.team)
         return Rollouts(generator, self.respond, (self.config.seed, *key))
 
     def decode(self, completions: list[Completion]) -> list[str]:
+        """Return the text of each completion, without its end token."""
         ids = [tuple(completion.tokens.tolist()) for completion in completions]
         # Special tokens stay, since some models' think tags are among them.
         texts = {
@@ -121,15 +127,17 @@ class Runtime:
         fitting = MemoryModel.of(policy).cache_tokens(least_free_bytes(policy))
         return max(self.longest, min(fitting, self.longest * self.config.concurrent_rollouts))
 
-    def _tokenise(self, reading: LoadedDataset, max_new_tokens: int) -> ProblemSet:
+    def _tokenise(self, dataset: LoadedDataset, max_new_tokens: int) -> ProblemSet:
         config = self.config.model_copy(update={"max_new_tokens": max_new_tokens})
         builder = PromptBuilder(config, self.source.tokenizer)
-        problems = ProblemSet(reading, builder, self.source.context_length)
-        rows = self.source.config.get_text_config().vocab_size
-        if (token := max(p.tokens.max() for p in problems.built.values() or problems[:1])) >= rows:
+        problems = ProblemSet(dataset, builder, self.source.context_length)
+        vocab_size = self.source.config.get_text_config().vocab_size
+        token = max(p.tokens.max() for p in problems.built.values() or problems[:1])
+        if token >= vocab_size:
             raise InputError(
                 f"The prompts hold the token {self.source.tokenizer.decode(token)!r}, which was "
-                f"added to the tokenizer. {self.source.name} has embeddings for {rows:,} only."
+                f"added to the tokenizer. {self.source.name} has embeddings for "
+                f"{vocab_size:,} only."
             )
         return problems
 

@@ -12,7 +12,7 @@ MoreRollouts = Callable[[Group], int]
 
 
 class Rollouts:
-    """Samples and grades for a method, in as many rounds as it likes."""
+    """A method's interface for sampling and grading, in any number of rounds per step."""
 
     def __init__(self, generator: RolloutGenerator, respond: Respond, key: tuple[int, ...]) -> None:
         self.generator, self.respond = generator, respond
@@ -21,8 +21,8 @@ class Rollouts:
         self.groups: list[Group] = []
         """Every group so far, whether or not the method has kept it."""
         self.first_rounds: list[Group] = []
-        """The original problems' groups before any got more rollouts: the unbiased view."""
-        self._places: dict[Group, int] = {}
+        """The original problems' groups as they were after one round, for unbiased metrics."""
+        self._indices: dict[Group, int] = {}
         self._rounds = Counter[Group]()
         self._unbiased: set[Group] = set()
 
@@ -34,10 +34,12 @@ class Rollouts:
         """
         counts = {Group(request.problem, []): request.rollouts for request in requests}
         sampled_before = {group.problem for group in self.groups}
-        for group in filter(counts.get, counts):
+        for group, count in counts.items():
+            if not count:
+                continue
             if group.kind == "original" and group.problem not in sampled_before:
                 self._unbiased.add(group)
-            self._places[group] = len(self.groups)
+            self._indices[group] = len(self.groups)
             self.groups.append(group)
         self.add(counts, more)
         return list(counts)
@@ -46,19 +48,20 @@ class Rollouts:
         """Give further rollouts to groups that `sample` has returned."""
         queue = deque(self._job(group, n, bool(more)) for group, n in counts.items() if n)
         for batch in self.generator.run(self.respond, queue):
-            for (place,), rollouts in batch.items():
-                group = self._extend(self.groups[place], rollouts)
+            for (index,), rollouts in batch.items():
+                group = self._extend(self.groups[index], rollouts)
                 if more and self._rounds[group] == 1 and (count := more(group)):
-                    queue.appendleft(self._job(group, count, False))  # while its prompt is cached
+                    # At the front, so that it runs while its prompt is still in the KV cache.
+                    queue.appendleft(self._job(group, count, False))
         if not self.generator.has_verdicts:
             for group in *self.groups, *self.first_rounds:
                 group.forget_verdicts()
 
-    def _job(self, group: Group, count: int, has_sequel: bool) -> RolloutJob:
-        place, round_ = self._places[group], self._rounds[group]
-        seeds = derive_seeds(self.key[0], (*self.key[1:], place, round_), count)
-        urgent = has_sequel and not round_
-        return RolloutJob(group.problem.tokens, seeds, group.problem, (place,), urgent)
+    def _job(self, group: Group, count: int, may_get_more: bool) -> RolloutJob:
+        index, round_ = self._indices[group], self._rounds[group]
+        seeds = derive_seeds(self.key[0], (*self.key[1:], index, round_), count)
+        urgent = may_get_more and not round_
+        return RolloutJob(group.problem.tokens, seeds, group.problem, (index,), urgent)
 
     def _extend(self, group: Group, rollouts: list[Rollout]) -> Group:
         group.extend(rollouts)
