@@ -1,4 +1,4 @@
-"""Validatoring a run from Python, and ending it early."""
+"""Callbacks, which follow a run from Python and can end it early."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +9,22 @@ from outrider.user_code.hooks import refuse_misspelt_hooks
 
 
 class Callback:
-    """Override what you need. Returning True ends the run there, saved and evaluated."""
+    """The base class of callbacks. Override the hooks that you need.
+
+    If `on_step` or `on_evaluation` returns True, the run is evaluated, saved and ended.
+    """
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, Callback)
 
     def on_step(self, metrics: Metrics, groups: list[Group]) -> bool | None:
-        """`groups` holds all that were sampled, also those that the method dropped."""
+        """Called after each step, with all its groups, even those that the method dropped."""
 
     def on_evaluation(self, evaluation: Evaluation) -> bool | None:
-        pass
+        """Called after the evaluation of each evaluation set."""
 
     def on_checkpoint(self, folder: Path) -> None:
-        pass
+        """Called after a checkpoint has been written to `folder`."""
 
 
 def levelled_off(scores: Sequence[float], patience: int, least_gain: float) -> bool:

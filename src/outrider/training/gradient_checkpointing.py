@@ -1,4 +1,4 @@
-"""Two ways to keep less for the backward pass. Neither changes the gradient."""
+"""Two ways to store fewer activations for the backward pass. Neither changes the gradient."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +12,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 @contextmanager
-def recomputing_layers(model: nn.Module) -> Iterator[None]:
-    """Activation checkpointing. transformers' own needs train mode, which brings dropout back."""
+def checkpointing_layers(model: nn.Module) -> Iterator[None]:
+    """Apply gradient checkpointing to each decoder layer.
+
+    The version in transformers needs train mode, which would switch dropout on.
+    """
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -24,16 +27,17 @@ def recomputing_layers(model: nn.Module) -> Iterator[None]:
             del layer.forward
 
 
-def recomputing_products() -> saved_tensors_hooks:
-    """Keep no elementwise result whose inputs are kept anyway.
+def recomputing_elementwise() -> saved_tensors_hooks:
+    """Recompute, in the backward pass, the elementwise results whose inputs are saved anyway.
 
-    The norms' and gates' outputs are two fifths of a layer's activations, and remaking one is a
-    single pass over memory.
+    The outputs of norms and gates are two fifths of a layer's activations, and recomputing one
+    takes a single pass over memory.
     """
-    return saved_tensors_hooks(_recipe, lambda remake: remake())
+    return saved_tensors_hooks(_pack, lambda unpack: unpack())
 
 
-def _recipe(tensor: Tensor) -> Callable[[], Tensor]:
+def _pack(tensor: Tensor) -> Callable[[], Tensor]:
+    """Return a function that gives the tensor back, by recomputing it where that is possible."""
     node: Any = tensor.grad_fn
     shape = tensor.shape
     if node and node.name() == "ViewBackward0":  # a linear layer flattens its input

@@ -19,18 +19,18 @@ def hold_out(
 
     They stay with --keep-overlap, and where one source is given for both.
     """
-    tables = [layout.table for layout in training.layouts]
-    marked = [s for s in eval_sets if config.keep_overlap or _among(s.sources, tables)]
-    clean = [each for each in eval_sets if all(each is not other for other in marked)]
+    tables = [mapping.table for mapping in training.layouts]
+    overlapping = [s for s in eval_sets if config.keep_overlap or _among(s.sources, tables)]
+    clean = [each for each in eval_sets if all(each is not other for other in overlapping)]
     _leave_out([item for each in clean for item in each.all_items], "--eval-data", training)
     excluded = [
         t for t in read_split(config.exclude_data, "test", config) if not _among([t], tables)
     ]
     _leave_out(read_problems("", excluded, config).items, "--exclude-data", training)
 
-    evaluated = [item for each in marked for item in each.reading.items]
+    evaluated = [item for each in overlapping for item in each.reading.items]
     trained_on, warnings = set(map(id, overlap(evaluated, training.items).held_out)), []
-    for each in marked:
+    for each in overlapping:
         if seen := sum(id(item) in trained_on for item in each.reading.items):
             each.caveats.append(
                 f"{seen:,} of the {len(each.reading.items):,} problems of {each.name} are also "
@@ -54,6 +54,8 @@ def _leave_out(held_out: list[RawExample], flag: str, training: LoadedDataset) -
 
 
 def _among(sources: Sequence[Table], tables: Sequence[Table]) -> bool:
+    """Whether every source has the same rows as one of the tables."""
+
     def same(a: Table, b: Table) -> bool:
         if len(a.rows) != len(b.rows):
             return False

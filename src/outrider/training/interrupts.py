@@ -8,16 +8,23 @@ from outrider import distributed
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the run. `exit_status` is the shell's usual code for that signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.exit_status = 128 + number
 
 
 class Interrupts:
+    """A context manager that turns signals into `Interrupted`, and can defer them.
+
+    A second Ctrl-C is never deferred.
+    """
+
     def __init__(self) -> None:
         self.held = False
-        self._in_company = distributed.world_size() > 1
-        """Ranks can only stop together, at the end of a step."""
+        self._distributed = distributed.world_size() > 1
+        """Ranks can only stop together, so with several a signal waits for the end of the step."""
         self._pending: int | None = None
         self._previous: dict[int, Any] = {}
 
@@ -33,13 +40,15 @@ class Interrupts:
             signal.signal(number, handler)
 
     def pipe_closed(self) -> None:
-        """Nobody reads the output any more, so the run stops where it can next be saved."""
+        """Stop the run at the next point where it can be saved, since its output is closed."""
         self._pending = self._pending or signal.SIGPIPE
 
     def hold(self) -> None:
+        """Defer signals until `release`."""
         self.held = True
 
     def release(self) -> None:
+        """Stop deferring signals, and raise on every rank if any rank has received one."""
         self.held = False
         distributed.each(self._raise_pending)
 
@@ -49,8 +58,9 @@ class Interrupts:
             raise Interrupted(self._pending)
 
     def _receive(self, number: int, _: object) -> None:
-        insisting = number == self._pending == signal.SIGINT
+        second_ctrl_c = number == self._pending == signal.SIGINT
         self._pending = number
-        if insisting or not (self.held or self._in_company):
-            self.held = True  # a terminal that closes sends a second signal, amid the saving
+        if second_ctrl_c or not (self.held or self._distributed):
+            # A closing terminal sends a second signal, which must not interrupt the save.
+            self.held = True
             raise Interrupted(number)

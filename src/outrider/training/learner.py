@@ -1,4 +1,4 @@
-"""The learner. It knows nothing of methods or rewards."""
+"""The learner, which updates the weights from a batch. It knows nothing of methods or rewards."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from outrider.errors import Diverged
 from outrider.models.memory import MemoryModel
 from outrider.models.policy import Policy
 from outrider.models.reference import ReferenceModel
-from outrider.training.gradient_checkpointing import recomputing_layers, recomputing_products
+from outrider.training.gradient_checkpointing import checkpointing_layers, recomputing_elementwise
 from outrider.training.logprobs import OutputLayer
 from outrider.training.loss import FixedLogprobs, Logprobs, MicroBatchLoss
 from outrider.training.micro_batches import MicroBatch, micro_batches
@@ -24,105 +24,123 @@ from outrider.training.optimizer import Optimizer, learning_rate
 from outrider.types import Batch, Completion, Metrics, TrainingSample
 
 _TOKEN = np.zeros(1, np.int32)
-IDLE = TrainingSample(_TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN)
-"""What a rank runs when it is short of work. It has no weight."""
-LARGEST_FALL, PROBES = 2.5, 8
-"""A step has wrecked the model if its own rollouts then lose so many nats a token, in the median
-of so many. A sound step costs them hundredths."""
+FILLER = TrainingSample(
+    _TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN
+)
+"""A sample of zero weight. A rank that is out of work runs it to keep up with the collectives."""
+LARGEST_FALL, CHECKED_SAMPLES = 2.5, 8
+"""A step has diverged if the log-probs of its own rollouts fall by more than LARGEST_FALL nats per
+token, in the median of about CHECKED_SAMPLES of them. A healthy step costs hundredths."""
 LARGEST_GROWTH = 10.0
-"""Or if the norm of the trained weights grows by this factor."""
+"""A step has also diverged if the norm of the trained weights grows by more than this factor."""
 
 
 class Learner:
+    """Computes the loss and its gradient, and steps the optimiser.
+
+    `objective` is the part that gives the per-token loss, and `reference` is the model that the KL
+    penalty is measured against.
+    """
+
     def __init__(
         self,
         policy: Policy,
         config: TrainConfig,
         objective: Part,
-        base: ReferenceModel | None = None,
+        reference: ReferenceModel | None = None,
     ) -> None:
         self.policy, self.config, self.objective = policy, config, objective
         self.optimizer = Optimizer(policy, config.optimizer)
         assert config.token_budget
         self.token_budget = config.token_budget
         self.logit_rows = MemoryModel.of(policy).logit_rows
-        self.base = base or ReferenceModel(policy)
+        self.reference = reference or ReferenceModel(policy)
         self.passes, self.totals = 0, Counter[str]()
         self.weight_norm = self.optimizer.weight_norm()
 
     def update(self, batch: Batch, step: int = 1) -> Metrics:
+        """Train on a batch, with one optimiser step per mini-batch and epoch, and return metrics.
+
+        Raises Diverged if the updates have ruined the weights.
+        """
         lr, self.passes, self.totals = learning_rate(self.config, step), 0, Counter[str]()
-        parts = np.array_split(np.arange(len(batch.groups)), self.config.minibatches)
-        parts = [part for part in parts if len(part)]
-        candidates = [[e for i in part for e in batch.groups[i]] for part in parts]
-        whole = [kept for part in candidates if (kept := list(filter(self._counts, part)))]
-        trained = [example for minibatch in whole for example in minibatch]
-        minibatches = list(map(_our_share, whole))
+        splits = np.array_split(np.arange(len(batch.groups)), self.config.minibatches)
+        splits = [split for split in splits if len(split)]
+        candidates = [[s for i in split for s in batch.groups[i]] for split in splits]
+        with_loss = [list(filter(self._has_loss, samples)) for samples in candidates]
+        global_minibatches = [samples for samples in with_loss if samples]
+        trained = [sample for minibatch in global_minibatches for sample in minibatch]
+        minibatches = list(map(_local_share, global_minibatches))
         # The weights have not changed before the first mini-batch, so its forward pass also gives
         # the old log-probs.
-        fixed = FixedLogprobs(self.score(e for minibatch in minibatches[1:] for e in minibatch))
+        fixed = FixedLogprobs(self.score(s for minibatch in minibatches[1:] for s in minibatch))
         if self.config.loss.kl:
-            with self.base.active() as frozen:
-                fixed.reference = self.score(chain.from_iterable(minibatches), frozen)
+            with self.reference.active() as reference_policy:
+                fixed.reference = self.score(chain.from_iterable(minibatches), reference_policy)
         losses, norms = [], []
         for minibatch in minibatches * self.config.epochs:
-            losses.append(self.accumulate(minibatch, batch.divisor / len(parts), fixed))
+            losses.append(self.accumulate(minibatch, batch.divisor / len(splits), fixed))
             norms.append(self.optimizer.step(lr))
         if any(np.isfinite(norms)):
             self._check_for_divergence(list(chain.from_iterable(minibatches)), fixed.old)
         # With nothing to train, one sequence still shows whether sampler and learner agree.
-        lone = _our_share([e for part in candidates[:1] for e in part[:1]])
+        first_sample = _local_share([s for split in candidates[:1] for s in split[:1]])
         finite = [norm for norm in norms if np.isfinite(norm)]
         return {
             "lr": lr,
             "trained_rollouts": len(trained),
-            "trained_tokens": sum(example.completion.length for example in trained),
+            "trained_tokens": sum(sample.completion.length for sample in trained),
             "micro_batches": self.passes,
             "loss": float(np.mean(losses)) if finite and finite == norms else None,
             "grad_norm": float(np.mean(finite)) if finite else None,
             "discarded_updates": len(norms) - len(finite),
-            "logprob_gap": mean_gap(fixed.old if trained else self.score(lone)),
+            "logprob_gap": mean_gap(fixed.old if trained else self.score(first_sample)),
             **{k: v / (self.totals["tokens"] or 1) for k, v in self.totals.items() if "/" in k},
         }
 
     def accumulate(
-        self, examples: Sequence[TrainingSample], divisor: float, fixed: FixedLogprobs
+        self, samples: Sequence[TrainingSample], normaliser: float, fixed: FixedLogprobs
     ) -> float:
-        """Add the gradient of every rank's examples to the model's, and return their loss."""
-        ours = Counter[str]()
-        for batch in self._micro_batches(examples):
-            ours.update(self._backward(batch, divisor, fixed))
-        of_ranks = distributed.gather(ours)
+        """Add the gradient of every rank's samples to the model's, and return their loss."""
+        local = Counter[str]()
+        for batch in self._micro_batches(samples):
+            local.update(self._backward(batch, normaliser, fixed))
+        of_ranks = distributed.gather(local)
         for totals in of_ranks:
             self.totals.update(totals)
         return sum(totals["loss"] for totals in of_ranks)
 
     @torch.no_grad()
-    def score(self, examples: Iterable[TrainingSample], policy: Policy | None = None) -> Logprobs:
+    def score(self, samples: Iterable[TrainingSample], policy: Policy | None = None) -> Logprobs:
+        """Return each sample's token log-probs under `policy`, by default the one in training."""
         scores: Logprobs = {}
-        for batch in self._micro_batches(list(examples)):
+        for batch in self._micro_batches(list(samples)):
             states, output = self._forward(batch, policy or self.policy)
             scores |= batch.split(output.logprobs(states, batch))
         return scores
 
-    def _check_for_divergence(self, examples: list[TrainingSample], old: Logprobs) -> None:
-        """Ruined weights may be finite, so they are tried on what they have just learnt from."""
+    def _check_for_divergence(self, samples: list[TrainingSample], old: Logprobs) -> None:
+        """Raise Diverged if the weights have exploded or made the step's own samples unlikely.
+
+        Ruined weights may still be finite, so a check for NaN would not be enough.
+        """
         before, self.weight_norm = self.weight_norm, self.optimizer.weight_norm()
         if not self.weight_norm <= LARGEST_GROWTH * before:
             raise Diverged(f"The weights' norm went from {before:.3g} to {self.weight_norm:.3g}.")
 
-        def fall(probes: list[TrainingSample]) -> float:
-            new = self.score(probes)
-            ours = [
-                np.nan_to_num(np.mean((old[e] - new[e])[e.completion.written]), nan=np.inf)
-                for e in probes
+        def fall(checked: list[TrainingSample]) -> float:
+            new = self.score(checked)
+            local = [
+                np.nan_to_num(np.mean((old[s] - new[s])[s.completion.written]), nan=np.inf)
+                for s in checked
             ]
-            falls = list(chain.from_iterable(distributed.gather(ours)))
+            falls = list(chain.from_iterable(distributed.gather(local)))
             return float(np.median(falls)) * min(self.config.temperature, 1)
 
-        if fall(examples[:1]) < LARGEST_FALL / 8:  # most steps cost this one sequence alone
+        # One sequence is enough to clear most steps, which keeps the check cheap.
+        if fall(samples[:1]) < LARGEST_FALL / 8:
             return
-        if (nats := fall(examples[:: max(1, len(examples) // PROBES)])) > LARGEST_FALL:
+        if (nats := fall(samples[:: max(1, len(samples) // CHECKED_SAMPLES)])) > LARGEST_FALL:
             how = f"fell by {nats:.3g} nats a token" if nats < 1e30 else "is no longer finite"
             raise Diverged(f"The log-probability of the step's own rollouts {how}.")
 
@@ -130,53 +148,53 @@ class Learner:
         states = policy.run(lambda: batch.states(policy))
         return states, OutputLayer(policy, self.config.temperature, self.logit_rows)
 
-    def _counts(self, example: TrainingSample) -> bool:
-        """Whether any term of the example's loss is other than zero."""
+    def _has_loss(self, sample: TrainingSample) -> bool:
+        """Whether any term of the sample's loss is other than zero."""
         regularised = self.config.loss.kl or self.config.loss.entropy
         skippable = self.objective.loss_needs_advantage and not regularised
-        return bool(np.any(example.weight * (example.advantage if skippable else 1)))
+        return bool(np.any(sample.weight * (sample.advantage if skippable else 1)))
 
-    def _micro_batches(self, examples: Sequence[TrainingSample]) -> Iterable[MicroBatch]:
+    def _micro_batches(self, samples: Sequence[TrainingSample]) -> Iterable[MicroBatch]:
         # The plain path holds a whole micro-batch's logits.
         budget = self.token_budget if self.policy.fast else min(self.token_budget, self.logit_rows)
         return distributed.in_step(
-            micro_batches(examples, budget, self.policy.fast),
-            lambda: next(micro_batches([IDLE], budget, self.policy.fast)),
+            micro_batches(samples, budget, self.policy.fast),
+            lambda: next(micro_batches([FILLER], budget, self.policy.fast)),
         )
 
-    def _backward(self, batch: MicroBatch, divisor: float, fixed: FixedLogprobs) -> Counter[str]:
+    def _backward(self, batch: MicroBatch, normaliser: float, fixed: FixedLogprobs) -> Counter[str]:
         """Add one micro-batch's gradient to the model's, and return its totals."""
         self.passes += 1
-        # Only a long sequence exceeds the budget, and it trades time for memory.
+        # Only a single long sequence can exceed the budget. Checkpointing makes it fit in memory.
         recompute = self.config.recompute or batch.size > self.token_budget
-        with recomputing_layers(self.policy.model) if recompute else recomputing_products():
+        with checkpointing_layers(self.policy.model) if recompute else recomputing_elementwise():
             states, output = self._forward(batch, self.policy)
         current = partial(output.logprobs, states, batch)
-        loss = MicroBatchLoss(
-            batch, self.objective, self.config.loss, self.policy.hardware, divisor, fixed, current
-        )
-        logprobs = output.backward(states, batch, loss, self.config.loss.entropy > 0)
-        if batch.examples[0] not in fixed.old:
+        config, hardware = self.config.loss, self.policy.hardware
+        loss = MicroBatchLoss(batch, self.objective, config, hardware, normaliser, fixed, current)
+        logprobs = output.backward(states, batch, loss, config.entropy > 0)
+        if batch.samples[0] not in fixed.old:
             fixed.old |= batch.split(logprobs)
         return loss.totals()
 
 
 def mean_gap(scores: Logprobs) -> float | None:
-    """Between every rank's scores and what the sampler reported, in nats per token."""
+    """Return the mean absolute gap between these log-probs and the sampler's, over all ranks."""
     gaps = [
-        abs(s - e.completion.logprobs)[e.completion.written]
-        for e, s in scores.items()
-        if e.sampled_under is None
+        abs(logprobs - s.completion.logprobs)[s.completion.written]
+        for s, logprobs in scores.items()
+        if s.sampled_under is None
     ]
-    ours = sum(gap.sum(dtype=float) for gap in gaps), sum(map(len, gaps))
-    total, tokens = np.sum(distributed.gather(ours), axis=0)
+    local = sum(gap.sum(dtype=float) for gap in gaps), sum(map(len, gaps))
+    total, tokens = np.sum(distributed.gather(local), axis=0)
     return float(total / tokens) if tokens else None
 
 
-def _our_share(examples: list[TrainingSample]) -> list[TrainingSample]:
-    """A prompt costs once for each run of examples that have it."""
-    costs = [
-        len(e.completion.tokens) + len(e.prompt) * (not i or e.prompt is not examples[i - 1].prompt)
-        for i, e in enumerate(examples)
-    ]
-    return distributed.share(examples, costs)
+def _local_share(samples: list[TrainingSample]) -> list[TrainingSample]:
+    """Return this rank's share of the samples, balanced by the number of tokens."""
+    costs = []
+    for i, sample in enumerate(samples):
+        # Consecutive samples with the same prompt share its computation.
+        shares_prompt = i > 0 and sample.prompt is samples[i - 1].prompt
+        costs.append(len(sample.completion.tokens) + (0 if shares_prompt else len(sample.prompt)))
+    return distributed.share(samples, costs)

@@ -13,20 +13,23 @@ from torch import Tensor
 from outrider.models.attention import logit_cap, soft_cap
 from outrider.models.policy import Policy
 from outrider.training.micro_batches import MicroBatch
-from outrider.types import Floats, Ints
+from outrider.types import Floats
 
-CACHED_WORDS = 2048
+CPU_VOCAB_CHUNK = 2048
 TokenLoss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""(which of the micro-batch's tokens, their log-probs, their entropies) -> their summed loss"""
+"""Takes tokens' indices in the micro-batch, log-probs and entropies, and returns their loss."""
 
 
 class OutputLayer:
-    """From a forward pass's states to log-probs, and back. Good for one micro-batch."""
+    """Computes log-probs from a forward pass's output, and backpropagates through them.
+
+    It holds the LM head in the compute dtype, so make a new one for each micro-batch.
+    """
 
     def __init__(self, policy: Policy, temperature: float, chunk_rows: int) -> None:
         self.temperature, self.chunk_rows = temperature, chunk_rows
         self.dtype = policy.hardware.master
-        # On the plain path the model has applied its own output layer, whatever that holds.
+        # On the plain path the model has already applied its own LM head and any logit scaling.
         self.master = policy.model.lm_head.weight if policy.fast else None
         self.weight = (
             None if self.master is None else self.master.detach().to(policy.hardware.dtype)
@@ -35,9 +38,10 @@ class OutputLayer:
 
     @torch.no_grad()
     def logprobs(self, states: Tensor, batch: MicroBatch) -> Floats:
+        """Return the log-prob of each response token in the micro-batch, without gradient."""
         result = torch.empty(len(batch.rows), dtype=self.dtype, device=states.device)
-        for rows_R, picks_N, cells in self._chunks(batch, states.device):
-            result[picks_N] = self._tempered(self._logits(states[rows_R])).log_softmax(-1)[cells]
+        for rows_R, indices_N, cells in self._chunks(batch, states.device):
+            result[indices_N] = self._tempered(self._logits(states[rows_R])).log_softmax(-1)[cells]
         return result.cpu().numpy()
 
     def backward(
@@ -46,16 +50,16 @@ class OutputLayer:
         """Add the gradient of `loss` to the model's, and return the log-probs."""
         result = torch.empty(len(batch.rows), dtype=self.dtype, device=states.device)
         states_grad = torch.zeros_like(states)
-        for rows_R, picks_N, cells in self._chunks(batch, states.device):
+        for rows_R, indices_N, cells in self._chunks(batch, states.device):
             inputs = states.detach()[rows_R]
             logits_RV = self._logits(inputs)
             logprobs_RV = self._tempered(logits_RV).log_softmax(-1)
-            result[picks_N] = logprobs_N = logprobs_RV[cells]
-            entropy_R = None
+            result[indices_N] = logprobs_N = logprobs_RV[cells]
+            entropy_R = entropy_N = None
             if with_entropy:
                 entropy_R = (-logprobs_RV.exp() * logprobs_RV).nansum(-1).requires_grad_()
-            entropy_N = None if entropy_R is None else entropy_R[cells[0]]
-            loss(picks_N, logprobs_N.requires_grad_(), entropy_N).backward()
+                entropy_N = entropy_R[cells[0]]
+            loss(indices_N, logprobs_N.requires_grad_(), entropy_N).backward()
             grad_RV = self._logits_grad(logprobs_RV, cells, logprobs_N, entropy_R)
             if self.cap:
                 grad_RV *= 1 - (logits_RV / self.cap) ** 2
@@ -66,15 +70,15 @@ class OutputLayer:
     def _chunks(
         self, batch: MicroBatch, device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor]]]:
-        """Distinct rows, the tokens that they predict, and those tokens' cells in the logits."""
-        targets = np.concatenate([example.completion.tokens for example in batch.examples])
+        """Yield each chunk's rows, the tokens that they predict, and those tokens' logit cells."""
+        targets = np.concatenate([sample.completion.tokens for sample in batch.samples])
         distinct, row_of = np.unique(batch.rows, return_inverse=True)
         chunks = -(-len(distinct) // self.chunk_rows)
-        for places in np.array_split(np.arange(len(distinct)), chunks):
-            picks = np.flatnonzero((row_of >= places[0]) & (row_of <= places[-1]))
-            parts: list[Ints] = [distinct[places], picks, row_of[picks] - places[0], targets[picks]]
-            rows_R, picks_N, *cells = (torch.as_tensor(p, device=device).long() for p in parts)
-            yield rows_R, picks_N, (cells[0], cells[1])
+        for chunk in np.array_split(np.arange(len(distinct)), chunks):
+            indices = np.flatnonzero((row_of >= chunk[0]) & (row_of <= chunk[-1]))
+            arrays = distinct[chunk], indices, row_of[indices] - chunk[0], targets[indices]
+            rows_R, indices_N, *cells = (torch.as_tensor(a, device=device).long() for a in arrays)
+            yield rows_R, indices_N, (cells[0], cells[1])
 
     def _logits(self, inputs: Tensor) -> Tensor:
         if self.weight is not None:
@@ -92,18 +96,24 @@ class OutputLayer:
         logprobs_N: Tensor,
         entropy_R: Tensor | None,
     ) -> Tensor:
-        """With z the logits over T: ∂log p(t)/∂z = onehot(t) − p, and ∂H/∂z = −p·(log p + H)."""
+        """Return the gradient of the loss with respect to the logits. It overwrites `logprobs_RV`.
+
+        With z = logits / temperature: ∂log p(t)/∂z = onehot(t) − p, and ∂H/∂z = −p·(log p + H).
+        """
         assert logprobs_N.grad is not None
-        pull_N = logprobs_N.grad / self.temperature
-        push = pull_N.new_zeros(len(logprobs_RV)).index_put_(cells[:1], pull_N, accumulate=True)
-        push = push[:, None]
+        target_grad_N = logprobs_N.grad / self.temperature
+        row_grad = target_grad_N.new_zeros(len(logprobs_RV))
+        row_grad = row_grad.index_put_(cells[:1], target_grad_N, accumulate=True)[:, None]
         if entropy_R is not None and entropy_R.grad is not None:
             surprise_RV = (logprobs_RV + entropy_R[:, None]).nan_to_num(neginf=0)
-            push = push + entropy_R.grad[:, None] / self.temperature * surprise_RV
-        return logprobs_RV.exp_().mul_(-push).index_put_(cells, pull_N, accumulate=True)
+            row_grad = row_grad + entropy_R.grad[:, None] / self.temperature * surprise_RV
+        return logprobs_RV.exp_().mul_(-row_grad).index_put_(cells, target_grad_N, accumulate=True)
 
     def _inputs_grad(self, grad_RV: Tensor, inputs: Tensor) -> Tensor:
-        """Also adds to the weight's gradient, in place: it is the model's largest tensor."""
+        """Return the gradient of the LM head's inputs, and accumulate that of its weight.
+
+        The weight is the model's largest tensor, so its gradient is accumulated in place.
+        """
         if self.master is None or self.weight is None:
             return grad_RV
         grad_RV, inputs = grad_RV.to(self.weight.dtype), inputs.to(self.weight.dtype)
@@ -113,8 +123,8 @@ class OutputLayer:
             if self.weight.dtype == self.master.dtype:
                 self.master.grad.addmm_(grad_RV.T, inputs)
             else:
-                # On a CPU in pieces, which are widened and added while they are still in cache.
-                size = CACHED_WORDS if inputs.is_cpu else len(self.weight)
+                # A CPU works in chunks, so that each is upcast and added while it is in cache.
+                size = CPU_VOCAB_CHUNK if inputs.is_cpu else len(self.weight)
                 for total, grad in zip(
                     self.master.grad.split(size), grad_RV.split(size, 1), strict=True
                 ):

@@ -39,15 +39,15 @@ class MicroBatchLoss:
     normaliser: float
     fixed: FixedLogprobs
     current_logprobs: Callable[[], Floats]
-    """Of all the micro-batch's tokens, with no gradient."""
+    """Returns the current log-probs of all the micro-batch's tokens, without gradient."""
 
     def __post_init__(self) -> None:
-        samples = self.batch.examples
+        samples = self.batch.samples
         self.advantages = self._column(s.advantage for s in samples)
         self.weights = self._column(
             s.weight / self.normaliser * s.completion.written for s in samples
         )
-        # NaN stands where a sample has no such log-probs.
+        # In the columns below, NaN marks the samples that have no such log-probs.
         olds = (
             self.fixed.old.get(s, np.nan) if s.old_logprobs is None else s.old_logprobs
             for s in samples
@@ -62,11 +62,11 @@ class MicroBatchLoss:
         self.sums: list[dict[str, Tensor]] = []
         """Each call's sums of the objective's metrics, and its count of `tokens`."""
 
-    def __call__(self, picks: Tensor, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
-        """`picks` are the places of the tokens in the micro-batch."""
-        config, old = self.config, _or_current(self.old[picks], logprobs)
+    def __call__(self, indices: Tensor, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
+        """Return the weighted loss of the tokens at these indices of the micro-batch."""
+        config, old = self.config, _or_current(self.old[indices], logprobs)
         tokens = Tokens(
-            logprobs, old, self.advantages[picks], lambda: self._sequence_log_ratios[picks]
+            logprobs, old, self.advantages[indices], lambda: self._sequence_log_ratios[indices]
         )
         result = self.objective.loss(tokens, config)
         losses, metrics = result if isinstance(result, tuple) else (result, {})
@@ -74,16 +74,16 @@ class MicroBatchLoss:
             raise InputError(f"{type(self.objective).__name__} must give one loss per token.")
 
         if config.sampler_cap:  # truncated importance sampling
-            ratio = (old - self.sampled[picks]).exp().nan_to_num(nan=1)
+            ratio = (old - self.sampled[indices]).exp().nan_to_num(nan=1)
             losses = losses * ratio.clamp(max=config.sampler_cap)
         if self.fixed.reference:
-            log_ratio = clamped(_or_current(self.reference[picks], logprobs) - logprobs)
+            log_ratio = clamped(_or_current(self.reference[indices], logprobs) - logprobs)
             losses = losses + config.kl * (log_ratio.exp() - log_ratio - 1)  # Schulman's k3
         if entropies is not None:
             losses = losses - config.entropy * entropies
-        total = (losses * self.weights[picks]).sum()
+        total = (losses * self.weights[indices]).sum()
 
-        trained = self.weights[picks] != 0
+        trained = self.weights[indices] != 0
         self.terms.append(total.detach())
         self.sums.append(
             {f"loss/{k}": (v.detach() * trained).sum() for k, v in metrics.items()}
@@ -106,11 +106,11 @@ class MicroBatchLoss:
 
     def _column(self, values: Iterable[float | Floats]) -> Tensor:
         """One value for each token, from a scalar or an array for each sample."""
-        shapes = (sample.completion.tokens.shape for sample in self.batch.examples)
+        shapes = (sample.completion.tokens.shape for sample in self.batch.samples)
         flat = np.concatenate(list(map(np.broadcast_to, values, shapes)), dtype=float)
         return torch.as_tensor(flat, dtype=self.hardware.master, device=self.hardware.device)
 
 
 def _or_current(known: Tensor, current: Tensor) -> Tensor:
-    """The known log-probs. Before the first update there are none, and the current ones serve."""
+    """Fill the gaps in `known` with the current log-probs, which equal them before any update."""
     return current.detach().where(known.isnan(), known)

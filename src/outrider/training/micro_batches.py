@@ -1,4 +1,4 @@
-"""Examples cut into forward passes, and how each path runs one."""
+"""Splitting training samples into micro-batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,25 +13,29 @@ from outrider.types import Floats, Ints, TrainingSample
 
 @dataclass
 class MicroBatch:
-    examples: list[TrainingSample]
+    """The training samples of one forward pass."""
+
+    samples: list[TrainingSample]
     size: int
-    """Tokens in the forward pass."""
+    """The number of tokens in the forward pass."""
     states: Callable[[Policy], Tensor]
-    """Runs the forward pass: one row per token, hidden states if fast and else logits."""
+    """Runs the forward pass. It gives a row per token: hidden states on the fast path, else logits.
+    """
     rows: Ints
-    """For each response token of each example in turn, the row that predicts it."""
+    """For each response token of each sample in turn, the row of `states` that predicts it."""
 
     def split(self, values: Floats) -> dict[TrainingSample, Floats]:
         """Cut one value for each response token into an array for each sample."""
-        ends = np.cumsum([len(example.completion.tokens) for example in self.examples])
-        return dict(zip(self.examples, np.split(values, ends[:-1]), strict=True))
+        ends = np.cumsum([len(sample.completion.tokens) for sample in self.samples])
+        return dict(zip(self.samples, np.split(values, ends[:-1]), strict=True))
 
 
 def micro_batches(
-    examples: Sequence[TrainingSample], budget: int, fast: bool
+    samples: Sequence[TrainingSample], budget: int, fast: bool
 ) -> Iterator[MicroBatch]:
-    inputs = [np.concatenate([e.prompt, e.completion.tokens[:-1]]) for e in examples]
+    """Pack samples into micro-batches of up to `budget` tokens. A longer sample exceeds it."""
+    inputs = [np.concatenate([s.prompt, s.completion.tokens[:-1]]) for s in samples]
     for members, paths, size, states in forward_passes(inputs, budget, fast):
-        chosen = [examples[member] for member in members]
-        rows = [path[len(e.prompt) - 1 :] for e, path in zip(chosen, paths, strict=True)]
+        chosen = [samples[member] for member in members]
+        rows = [path[len(s.prompt) - 1 :] for s, path in zip(chosen, paths, strict=True)]
         yield MicroBatch(chosen, size, states, np.concatenate(rows))

@@ -1,4 +1,4 @@
-"""Every check of a run that needs no weights."""
+"""Setting up a run as far as is possible without loading weights."""
 
 import logging
 from typing import NamedTuple
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
+    """A run's method, runtime, evaluation sets and reference model, with no weights loaded."""
+
     method: Method
     runtime: Runtime
     eval_sets: list[EvalSet]
@@ -25,25 +27,26 @@ class Prepared(NamedTuple):
 
 
 def prepare(config: TrainConfig) -> Prepared:
+    """Read the data and check the settings, so that bad input fails before any weights load."""
     method = Method(config)
     check_trackers(config)
     source = inspect_model(config.model, config.revision)
     check_lora(source, config.lora)
     reference = inspect_model(config.reference) if config.reference else None
-    if reference and _kind(reference) != _kind(source):
+    if reference and _architecture(reference) != _architecture(source):
         raise InputError(
             f"--reference {config.reference} must have the architecture and the vocabulary of "
             f"--model, as another checkpoint of it has."
         )
-    reading = read_training(config.data, config)
-    method.check_domains({item.domain for item in reading.items})
+    dataset = read_training(config.data, config)
+    method.check_domains({item.domain for item in dataset.items})
     eval_sets = training_sets(config)
-    for warning in hold_out(reading, eval_sets, config):
+    for warning in hold_out(dataset, eval_sets, config):
         logger.warning(warning)
     if config.keep_best and config.keep_best > (most := eval_sets[0].params.samples):
         raise InputError(f"--keep-best {config.keep_best} needs more than {most} --eval-samples.")
     held_out = [(each.reading, each.params.max_new_tokens) for each in eval_sets]
-    runtime = Runtime(config, source, [(reading, config.max_new_tokens), *held_out])
+    runtime = Runtime(config, source, [(dataset, config.max_new_tokens), *held_out])
     by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
     by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}
     needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]
@@ -51,7 +54,7 @@ def prepare(config: TrainConfig) -> Prepared:
     return Prepared(method, runtime, eval_sets, reference)
 
 
-def _kind(source: ModelSource) -> tuple[object, ...]:
+def _architecture(source: ModelSource) -> tuple[object, ...]:
     config = source.config.get_text_config()
     shape = config.hidden_size, config.num_hidden_layers, config.vocab_size
     return config.model_type, shape, source.tokenizer.get_vocab()

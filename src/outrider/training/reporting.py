@@ -1,4 +1,4 @@
-"""Showing a folder's results, in the terminal and as a page. No fault here can end a run."""
+"""Showing a run's results in the terminal and as a page. A failure here never ends a run."""
 
 import logging
 from pathlib import Path
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def report_on(config: ReportConfig) -> Path:
-    """`outrider report`: write the page, and say what it finds."""
+    """Run `outrider report`: write the page, print its findings, and return its path."""
     path = write_report(config.runs, describe_method, config.out, say=True)
     logger.info(f"The report is in {path}")
     return path

@@ -1,4 +1,4 @@
-"""Where a run goes on from, once it is known to have the inputs that it began with."""
+"""Finding the checkpoint to resume from, and checking that the run's inputs are unchanged."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,14 +17,18 @@ from outrider.user_code.references import is_users
 
 
 class Resumption:
-    """Compares a run's folder with what it has been given. A new run starts from step 0."""
+    """Where a run starts: its newest checkpoint, or step 0 for a new run.
+
+    The constructor compares the model, data and code with those that the run began with, and raises
+    InputError if the run cannot continue with them.
+    """
 
     def __init__(self, config: TrainConfig, folder: RunFolder, prepared: Prepared) -> None:
         self.config, self.folder = config, folder
         method, runtime, _, reference = prepared
         self.checkpoints = Checkpoints(folder, config.keep_checkpoints)
         self.checkpoint = self.checkpoints.newest_whole()
-        self.own_parts = {
+        self.user_parts = {
             type(part).__name__: CodeFingerprint(type(part))
             for part in method.parts.values()
             if is_users(type(part))
@@ -36,7 +40,7 @@ class Resumption:
             problems=[each.fingerprint() for each in sets],
             columns=[each.columns_fingerprint() for each in sets],
             code=runtime.rewards.conditions["reward_code"]
-            | {name: code.value for name, code in self.own_parts.items()},
+            | {name: code.value for name, code in self.user_parts.items()},
             grading=runtime.rewards.fingerprint,
         )
         self.progress = Progress(0, 0, method.state_dict(), " ".join(self.inputs.problems))
@@ -48,12 +52,13 @@ class Resumption:
         """Whether the stored evaluations must be graded again."""
         if folder.has_trained() and (earlier := distributed.once(Inputs.read)(folder.path)):
             needs_base = any(part.needs_base for part in method.parts.values())
-            self.inputs, edits = distributed.once(self._since)(earlier, needs_base)
+            self.inputs, edits = distributed.once(self._check_inputs)(earlier, needs_base)
             self.changes += [{"setting": "inputs.edited", "from": None, "to": e} for e in edits]
             self.regrades = bool(edits) or self.inputs.grading != earlier.grading
 
     def close(self) -> None:
-        for code in self.own_parts.values():
+        """Record that what the user's parts did to their own state in this run is not an edit."""
+        for code in self.user_parts.values():
             code.close()
 
     def _progress_at(self, checkpoint: Path) -> Progress:
@@ -63,11 +68,11 @@ class Resumption:
             raise InputError(f"--steps {self.config.steps}: the run is at step {saved.step}.")
         return saved
 
-    def _since(self, earlier: Inputs, needs_base: bool) -> tuple[Inputs, list[str]]:
-        """The inputs to store, and the edits that are let pass."""
+    def _check_inputs(self, earlier: Inputs, needs_base: bool) -> tuple[Inputs, list[str]]:
+        """Return the inputs to store, and the edits that --accept-changes has allowed."""
         config, run, inputs = self.config, self.folder.path, self.inputs
         check_problems(run, earlier.problems, inputs.problems)
-        # A checkpoint of all the weights does not depend on what has become of its base.
+        # A full checkpoint can resume even if the base model has changed, unless the run uses it.
         uses_base = needs_base or config.lora.rank or (config.loss.kl and not config.reference)
         same_name = anchored({"model": config.model})["model"] == self.folder.settings()["model"]
         if uses_base or not (self.checkpoint and same_name):

@@ -32,9 +32,9 @@ from outrider.user_code.references import IN_MEMORY
 logger = logging.getLogger(__name__)
 
 HIGH_RATE = 1e-3
-"""No higher rate is advised after a run has diverged."""
+"""The highest learning rate that is suggested after a run has diverged."""
 MOST_IDLE_STEPS = 3
-"""So many steps in a row may have all their updates discarded."""
+"""A run has diverged once this many steps in a row have had all their updates discarded."""
 
 
 def run_training(config: TrainConfig, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
@@ -42,7 +42,8 @@ def run_training(config: TrainConfig, folder: RunFolder, callbacks: Sequence[Cal
     prepared = prepare(config)
     with closing(prepared.runtime.rewards), closing(Resumption(config, folder, prepared)) as start:
         validator = Validator(config, prepared, folder, start.inputs)
-        if done := _has_nothing_to_do(config, folder, start, validator):
+        done = _has_nothing_to_do(config, folder, start, validator)
+        if done:
             logger.info(f"{config.out} is finished at step {start.progress.step}.")
         else:
             TrainingRun(Trainer(config, folder, prepared, start), validator, callbacks).run()
@@ -78,7 +79,7 @@ class TrainingRun:
         return self.trainer.progress.step
 
     def run(self) -> None:
-        """Train to the end. An error or a signal saves the last whole step, unless it diverged."""
+        """Train to the end. An error other than divergence saves the last complete step."""
         with self.interrupts:
             try:
                 self._begin()
@@ -98,7 +99,7 @@ class TrainingRun:
             except Diverged as error:
                 raise Diverged(self._after_divergence(error)) from None
             except BaseException as error:
-                self._save_what_is_whole(error)
+                self._save_after_error(error)
                 raise
 
     def _begin(self) -> None:
@@ -120,7 +121,8 @@ class TrainingRun:
             self.validator.regrade()
             self.trainer.share_progress()
         distributed.once(start.inputs.write)(self.folder.path)
-        if config.reference:  # it stands before the start, so every evaluation is held against it
+        # The reference model is recorded before step 0, so every evaluation is compared with it.
+        if config.reference:
             list(self.validator.evaluate(REFERENCE_STEP, self.trainer.reference.load()))
 
     def _finish_step(self, metrics: Metrics, groups: list[Group]) -> None:
@@ -133,8 +135,9 @@ class TrainingRun:
             with shared_folder(self.folder.snapshot(self.step)) as staging:
                 self.trainer.policy.save_whole(staging)
         self.step_log.show(metrics)
-        of_parts = filter(None, (part.warning() for part in self.trainer.method.parts.values()))
-        for warning in (*self.diagnostics.new_warnings(metrics), *of_parts):
+        parts = self.trainer.method.parts.values()
+        method_warnings = filter(None, (part.warning() for part in parts))
+        for warning in (*self.diagnostics.new_warnings(metrics), *method_warnings):
             logger.warning(warning)
         self.interrupts.release()
         self.stopping |= self._call("on_step", metrics, groups)
@@ -142,11 +145,11 @@ class TrainingRun:
     @distributed.once
     def _call(self, event: str, *arguments: Any) -> bool:
         """Call every callback, and return whether any wants the run to end."""
-        wishes = [getattr(callback, event)(*arguments) for callback in self.callbacks]
-        return any(wishes)
+        stop_requests = [getattr(callback, event)(*arguments) for callback in self.callbacks]
+        return any(stop_requests)
 
     def _finished(self) -> bool:
-        return self.stopping or _is_spent(self.config, self.trainer.progress)
+        return self.stopping or _budget_is_spent(self.config, self.trainer.progress)
 
     def _due(self, every: int) -> bool:
         return not self.step or self._finished() or (every > 0 and self.step % every == 0)
@@ -180,11 +183,11 @@ class TrainingRun:
             distributed.once((staging / STEP_FILE).write_text)(str(self.step))
 
     def _hold(self, *_: object) -> None:
-        """Keep signals waiting, and do not save, until the step or the checkpoint is complete."""
+        """Defer signals and forbid saving until the step or the checkpoint is complete."""
         self.interrupts.hold()
         self.can_save = False
 
-    def _save_what_is_whole(self, error: BaseException) -> None:
+    def _save_after_error(self, error: BaseException) -> None:
         if self.step == self.start.progress.step and isinstance(error, InputError):
             return  # nothing is new, and the error says what to do
         if self.step and self.can_save and distributed.all_met(error):
@@ -197,8 +200,8 @@ class TrainingRun:
 
     def _resume_command(self) -> str:
         values = plain_values(self.config)
-        own = (*values["reward"], *values["method"].split("+"))
-        if any(reference.startswith(f"{IN_MEMORY}:") for reference in own):
+        references = (*values["reward"], *values["method"].split("+"))
+        if any(reference.startswith(f"{IN_MEMORY}:") for reference in references):
             return "run your script again with resume=True"
         return f"outrider train --out {shlex.quote(str(self.folder.path))} --resume"
 
@@ -226,7 +229,7 @@ class TrainingRun:
         )
 
 
-def _is_spent(config: TrainConfig, progress: Progress) -> bool:
+def _budget_is_spent(config: TrainConfig, progress: Progress) -> bool:
     return progress.step >= config.steps or progress.tokens >= (config.total_tokens or math.inf)
 
 
@@ -240,4 +243,4 @@ def _has_nothing_to_do(
         return False
     if validator.eval_sets and (validator.levelled_off() or validator.reached_goal()):
         return True
-    return _is_spent(config, start.progress)
+    return _budget_is_spent(config, start.progress)

@@ -21,17 +21,19 @@ class StepLog:
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.seconds = config, deque[float](maxlen=STEPS_FOR_ETA)
 
-    def show(self, m: Metrics) -> None:
+    def show(self, metrics: Metrics) -> None:
         """Print the line for a step with these metrics."""
-        self.seconds.append(m["seconds"])
+        self.seconds.append(metrics["seconds"])
         steps = self.config.steps
         if budget := self.config.total_tokens:
-            by_tokens = math.ceil((budget - m["total_tokens"]) / m["generated_tokens"])
-            steps = min(steps, m["step"] + max(by_tokens, 0))
+            by_tokens = math.ceil((budget - metrics["total_tokens"]) / metrics["generated_tokens"])
+            steps = min(steps, metrics["step"] + max(by_tokens, 0))
         console.advance(1, total=steps)
-        left = timedelta(seconds=round(fmean(self.seconds) * (steps - m["step"])))
-        reward = "none" if m["reward"] is None else f"{m['reward']:.3f}"
+        left = timedelta(seconds=round(fmean(self.seconds) * (steps - metrics["step"])))
+        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
         logger.info(
-            f"step {m['step']}/{steps}  reward {reward}  entropy {m['entropy']:.2f}  "
-            f"trained {m['trained_rollouts']}/{m['rollouts']}  {m['seconds']:.1f} s  ETA {left}"
+            f"step {metrics['step']}/{steps}  reward {reward}  "
+            f"entropy {metrics['entropy']:.2f}  "
+            f"trained {metrics['trained_rollouts']}/{metrics['rollouts']}  "
+            f"{metrics['seconds']:.1f} s  ETA {left}"
         )

@@ -19,9 +19,10 @@ from outrider.types import Group, Metrics
 
 
 class Tracker(Callback):
-    """A logger of numbers. Its faults are warnings, and never end a run."""
+    """A callback that sends metrics to an experiment tracker. Its errors become warnings."""
 
     def log(self, step: int, values: dict[str, float]) -> None:
+        """Record the values of one step."""
         raise NotImplementedError
 
     def _send(self, step: int, values: Metrics) -> None:
@@ -29,13 +30,14 @@ class Tracker(Callback):
             self.log(step, {k: v for k, v in values.items() if isinstance(v, int | float)})
 
     def close(self) -> None:
+        """Flush and close the tracker."""
         raise NotImplementedError
 
     def on_step(self, metrics: Metrics, groups: list[Group]) -> None:
         values: Metrics = {}
         for key, value in metrics.items():
             if isinstance(value, list):
-                values |= {f"{key}/{place}": each for place, each in enumerate(value)}
+                values |= {f"{key}/{index}": each for index, each in enumerate(value)}
             elif key != "step":
                 values[key if "/" in key else f"train/{key}"] = value
         self._send(metrics["step"], values)
@@ -48,6 +50,8 @@ class Tracker(Callback):
 
 
 class TensorBoard(Tracker):
+    """Writes TensorBoard event files into the run folder."""
+
     def __init__(self, config: TrainConfig, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -62,12 +66,12 @@ class TensorBoard(Tracker):
 
 
 class WandB(Tracker):
-    """The project, entity and mode come from its own environment variables."""
+    """Logs to Weights & Biases, whose environment variables set the project, entity and mode."""
 
     def __init__(self, config: TrainConfig, step: int) -> None:
         import wandb
 
-        if not (identity := config.out / "wandb-id.txt").exists():  # a resume goes on with it
+        if not (identity := config.out / "wandb-id.txt").exists():  # a resume reuses the id
             write_whole(identity, secrets.token_hex(8))
         self.run: Any = wandb.init(
             id=identity.read_text(),
@@ -78,7 +82,8 @@ class WandB(Tracker):
             # Its metadata has the command line, and so any secret that was given as a flag.
             settings=wandb.Settings(x_disable_meta=True),
         )
-        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
+        # W&B's own step counter cannot go back, which a resume from a checkpoint may need.
+        self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self.run.log({"step": step, **values})
@@ -91,6 +96,7 @@ TRACKERS = {"tensorboard": TensorBoard, "wandb": WandB}
 
 
 def check_trackers(config: TrainConfig) -> None:
+    """Raise InputError if the package of a requested tracker is not installed."""
     for name in config.trackers:
         if not find_spec(name):
             raise InputError(f"--trackers {name} needs its package: pip install {name}")
@@ -98,6 +104,7 @@ def check_trackers(config: TrainConfig) -> None:
 
 @contextmanager
 def tracking(config: TrainConfig, step: int) -> Iterator[list[Tracker]]:
+    """Open the run's trackers on the first rank, and close them on exit."""
     trackers: list[Tracker] = []
     for name in config.trackers if distributed.is_first() else ():
         with console.tolerating(name):

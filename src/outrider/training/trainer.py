@@ -25,7 +25,7 @@ from outrider.types import Group, Metrics
 logger = logging.getLogger(__name__)
 
 TRAINING = 0
-"""Sets training's random numbers apart from those of evaluations."""
+"""The key of training's random stream, which keeps it independent of evaluation's."""
 
 
 class Trainer:
@@ -51,13 +51,13 @@ class Trainer:
         self.reference = base = ReferenceModel(self.policy)
         if prepared.reference:
             self.reference = ReferenceModel(self.policy, prepared.reference)
-        # Both load before the free memory is measured.
+        # Both must be loaded before `_budgets` measures the free memory.
         if any(part.needs_base for part in self.method.parts.values()):
             base.load()
         if config.loss.kl or prepared.reference:
             self.reference.load()
         self.config = config.model_copy(update=self.runtime.choices() | self._budgets(config))
-        """The settings with all that was left to the hardware filled in, as they are stored."""
+        """The settings as they are stored, with those that depend on the hardware filled in."""
         self.learner = Learner(self.policy, self.config, self.method.objective, self.reference)
         if start.checkpoint:
             self.learner.optimizer.load(start.checkpoint)
@@ -76,7 +76,7 @@ class Trainer:
         # The method decides which prompts get how many rollouts. They come back graded.
         rollouts = self.runtime.rollouts(TRAINING, number)
         problems = self.order.take(config.prompts_per_step)
-        step = Step(problems, rollouts, config.group_size, self._share_done(), self.order.take)
+        step = Step(problems, rollouts, config.group_size, self._fraction_done(), self.order.take)
         with console.activity("sampling"):
             groups = self.method.explore(step)
         sampler_metrics = self.runtime.sampler.sleep()  # which frees its memory for the learner
@@ -133,6 +133,6 @@ class Trainer:
         budget = config.token_budget or memory.micro_batch_tokens(free, recompute)
         return {"recompute": recompute, "token_budget": budget}
 
-    def _share_done(self) -> float:
+    def _fraction_done(self) -> float:
         of_tokens = self.progress.tokens / (self.config.total_tokens or math.inf)
         return max(self.progress.step / max(self.config.steps - 1, 1), of_tokens)

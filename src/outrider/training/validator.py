@@ -1,4 +1,4 @@
-"""The evaluation sets during a run: evaluating them, and acting on what they show."""
+"""Validation during a run: evaluating the held-out sets, and acting on the results."""
 
 import json
 import logging
@@ -32,10 +32,10 @@ class Validator:
         self.runtime, self.eval_sets = prepared.runtime, prepared.eval_sets
         self.models = {0: inputs.model, REFERENCE_STEP: inputs.reference}
         """Fingerprints of the models that are evaluated before training, by their step."""
-        self.alarmed: set[str] = set()
+        self.warned: set[str] = set()
 
     def missing(self, step: int) -> list[int]:
-        """The numbers of the sets that have no evaluation at this step yet."""
+        """Return the indices of the sets that have no evaluation at this step yet."""
         done = {each.dataset for each in self.folder.evaluations() if each.step == step}
         return [number for number, each in enumerate(self.eval_sets) if each.name not in done]
 
@@ -72,43 +72,46 @@ class Validator:
         return Evaluator(self.config, self.runtime.rewards, file, items)
 
     def keep_if_best(self, step: int, policy: Policy) -> None:
+        """With --keep-best, save the policy if its pass@k on the first set is the best so far."""
         if not (k := self.config.keep_best):
             return
-        score = self._of_first_set()[-1].pass_at[k]
+        score = self._first_set_evaluations()[-1].pass_at[k]
         if score > self._best_so_far():
-            facts = {"format_version": FORMAT_VERSION, "step": step, "k": k, "pass_at_k": score}
+            record = {"format_version": FORMAT_VERSION, "step": step, "k": k, "pass_at_k": score}
             with shared_folder(self.folder.best) as staging:
                 policy.save_whole(staging)
-                distributed.once((staging / BEST_FILE).write_text)(json.dumps(facts))
+                distributed.once((staging / BEST_FILE).write_text)(json.dumps(record))
 
     @distributed.once
     def _best_so_far(self) -> float:
         record = self.folder.best / BEST_FILE
         best = read_json(record) if record.exists() else {"step": 0}
-        if not best["step"] and len(self._of_first_set()) == 1:  # the run may have started anew
-            return -1.0
-        # Its evaluation may have been graded again since.
-        same = (
-            e.pass_at.get(best.get("k", 0)) for e in self._of_first_set() if e.step == best["step"]
-        )
-        return next(filter(None, same), best.get("pass_at_k", -1.0))
+        if not best["step"] and len(self._first_set_evaluations()) == 1:
+            return -1.0  # the run may have started anew
+        # The stored evaluation comes first, because it may have been graded again since.
+        for each in self._first_set_evaluations():
+            if each.step == best["step"] and (score := each.pass_at.get(best.get("k", 0))):
+                return score
+        return best.get("pass_at_k", -1.0)
 
     def levelled_off(self) -> bool:
-        config, evaluations = self.config, self._of_first_set()
+        """Whether pass@1 on the first set has not improved for --patience evaluations."""
+        config, evaluations = self.config, self._first_set_evaluations()
         scores = [each.pass_at[1] for each in evaluations if each.pass_at]
-        if stop := bool(config.patience) and levelled_off(
-            scores, config.patience, config.least_gain
-        ):
+        stop = bool(config.patience) and levelled_off(scores, config.patience, config.least_gain)
+        if stop:
             logger.info(f"Stopping: pass@1 on {evaluations[0].dataset} has levelled off")
         return stop
 
     def reached_goal(self) -> bool:
-        goal, last = self.config.stop_at, self._of_first_set()[-1]
-        if stop := goal is not None and last.step > 0 and last.pass_at.get(1, -1) >= goal:
+        """Whether pass@1 on the first set has reached --stop-at."""
+        goal, last = self.config.stop_at, self._first_set_evaluations()[-1]
+        stop = goal is not None and last.step > 0 and last.pass_at.get(1, -1) >= goal
+        if stop:
             logger.info(f"Stopping: pass@1 on {last.dataset} has reached {goal:.1%}")
         return stop
 
-    def _of_first_set(self) -> list[Evaluation]:
+    def _first_set_evaluations(self) -> list[Evaluation]:
         name = self.eval_sets[0].name
         return [e for e in self.folder.evaluations() if e.dataset == name and e.step >= 0]
 
@@ -116,7 +119,7 @@ class Validator:
     @console.tolerating("The check for collapse")
     def _warn_of_collapse(self, name: str, step: int) -> None:
         series = self.folder.history().by_set.get(name, [])
-        if len(series) < 2 or not step or name in self.alarmed or not series[0].shared(series[-1]):
+        if len(series) < 2 or not step or name in self.warned or not series[0].shared(series[-1]):
             return
         planned = -(-self.config.steps // (self.config.eval_every or self.config.steps))
         if self.config.eval_every_tokens:
@@ -124,7 +127,7 @@ class Validator:
         looks = planned * len(self.eval_sets)
         comparison = series[0].compared(series[-1], looks, every_k=False)
         if comparison.fell:
-            self.alarmed.add(name)
+            self.warned.add(name)
             finding = judge(comparison)
             logger.warning(
                 f"Step {step}: {finding.name} on {name}. {finding.meaning} {finding.evidence}"
