@@ -22,16 +22,17 @@ from outrider.types import Floats, Group
 
 
 def boundary_utility(correct: int, n: int, k: int = 16) -> float:
-    """E[k(1−p)^(k−1)], the slope of pass@k, under the posterior p ~ Beta(c+1, n−c+1)."""
+    """Return the expected slope of pass@k, E[k(1−p)^(k−1)], under p ~ Beta(c+1, n−c+1)."""
     return k * math.prod((n - correct + j) / (n + 1 + j) for j in range(1, k))
 
 
 def gate_weights(
     correct: Sequence[int], sizes: Sequence[int], k: int = 16, threshold: float = 0.01
 ) -> Floats:
-    """A factor on each problem's loss: 0 if gated, else its utility, rescaled to a mean of 1."""
+    """Return each problem's loss weight: 0 if gated, else its utility, scaled to a mean of 1."""
     utilities = np.array([boundary_utility(c, n, k) for c, n in zip(correct, sizes, strict=True)])
-    utilities[utilities < threshold * (np.asarray(sizes) + 1)] = 0  # over c, they sum to n + 1
+    # The threshold is a share of the utilities' sum over all success counts, which is n + 1.
+    utilities[utilities < threshold * (np.asarray(sizes) + 1)] = 0
     return utilities / utilities.mean() if utilities.any() else utilities
 
 

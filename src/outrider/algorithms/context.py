@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class MethodContext:
-    """What `Part.start` is given: the means to pose prompts, embed text and keep logs."""
+    """What `Part.start` receives. It builds new prompts, embeds text and keeps logs."""
 
     def __init__(
         self, runtime: "Runtime", base: "ReferenceModel", folder: RunFolder, params: SamplingParams
@@ -34,13 +34,14 @@ class MethodContext:
         self.step = 0
         """The number of the step that is under way."""
         self.tokens_beforehand = 0
-        """What a method generated before the first step. It counts towards --total-tokens."""
+        """The tokens generated before the first step, which count towards --total-tokens."""
         limits = [runtime.source.context_length, runtime.room]
         self.room = min(filter(None, limits)) - params.max_new_tokens
+        """The length of the longest prompt that leaves room for a full response."""
 
     @contextmanager
     def sampling(self, *key: int) -> Iterator[Rollouts]:
-        """Sample outside a step, as before the first. `key` sets the random numbers apart."""
+        """Sample outside a step, such as before the first. Each `key` has its own random stream."""
         self.runtime.update_weights(self.base.policy, self.params)
         yield self.runtime.rollouts(*key)
         self.runtime.sampler.sleep()
@@ -48,19 +49,25 @@ class MethodContext:
     def pose(
         self, prompts: Sequence[tuple[str | Messages, Problem]], kind: str
     ) -> list[Problem | None]:
-        """New prompts, each to be graded as the problem beside it is. None if one is too long."""
+        """Make a problem of each new prompt, to be graded like the problem paired with it.
+
+        The result has None for each prompt that is too long.
+        """
         items = [
             RawExample(text, p.answer, p.columns, p.domain, p.checks, "", 0) for text, p in prompts
         ]
         posed = []
         for new, (prompt, old) in zip(self.runtime.builder.problems(items), prompts, strict=True):
-            # A reward function gets text for text, even where worked examples made a chat of it.
+            # Reward functions must get the type of prompt that the original had, string or chat.
             shown = prompt if isinstance(prompt, type(old.prompt)) else old.prompt
             posed.append(self._fitting(replace(new, prompt=shown, kind=kind)))
         return posed
 
     def ask(self, conversations: Sequence[Messages], kind: str = "request") -> list[Problem | None]:
-        """Prompts that get no instruction or examples, and whose responses go ungraded."""
+        """Make an ungraded problem of each conversation, adding no instruction or examples.
+
+        The result has None for each conversation that is too long.
+        """
         builder = self.runtime.builder
         texts = list(map(builder.render_messages, conversations))
         asked = []
@@ -71,6 +78,7 @@ class MethodContext:
         return asked
 
     def is_held_out(self, text: str) -> bool:
+        """Whether the text contains a problem of an evaluation set."""
         return bool(self._held_out.within(text))
 
     def log(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
@@ -79,7 +87,7 @@ class MethodContext:
 
     @distributed.once
     def recall(self, name: str) -> list[dict[str, Any]]:
-        """The rows that `log` added in earlier steps."""
+        """Return the rows that `log` added in earlier steps."""
         rows = read_rows(self.folder.path / METHOD_LOGS / f"{name}.jsonl")
         return [row for row in rows if row["step"] < self.step]
 

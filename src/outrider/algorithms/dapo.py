@@ -29,10 +29,10 @@ class Dapo(Part):
             {"rollouts": "sampled", "trained_rollouts": "trained"},
         )
     }
-    _limit: int = 0
+    _max_new_tokens: int = 0
 
     def prepare(self, config: TrainConfig) -> None:
-        self._limit = config.max_new_tokens
+        self._max_new_tokens = config.max_new_tokens
 
     def most_rollouts(self, group_size: int) -> float:
         return group_size * (1 + self.refills)
@@ -46,7 +46,7 @@ class Dapo(Part):
             tried += len(problems)
             if len(mixed) >= wanted or not refills_left:
                 break
-            # As many as should fill the gap, at the yield so far.
+            # Draw enough problems to fill the gap, at the rate of mixed groups seen so far.
             needed = math.ceil((wanted - len(mixed)) * tried / max(len(mixed), 1))
             problems = step.more_problems(min(needed, wanted))
         return mixed[:wanted]
@@ -54,5 +54,5 @@ class Dapo(Part):
     def rewards(self, group: Group) -> Floats:
         if not self.penalty_zone:
             return group.rewards
-        room = self._limit - np.array([rollout.length for rollout in group.rollouts])
-        return group.rewards - np.maximum(0, 1 - room / (self.penalty_zone * self._limit))
+        room = self._max_new_tokens - np.array([rollout.length for rollout in group.rollouts])
+        return group.rewards - np.maximum(0, 1 - room / (self.penalty_zone * self._max_new_tokens))

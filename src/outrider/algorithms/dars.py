@@ -21,7 +21,7 @@ Schedule = Literal["et", "hw", "fixed"]
 def extra_rollouts(
     correct: int, n: int, schedule: Schedule = "hw", cap: int = 64, std: bool = False
 ) -> int:
-    """How many rollouts to add to a problem of which `correct` in `n` were right."""
+    """Return how many rollouts to add to a problem with `correct` successes in `n` rollouts."""
     room, a = max(0, cap - n), (correct or 0.5) / n
     if schedule == "fixed":
         return room
@@ -45,7 +45,7 @@ class Dars(Part):
     std: bool | None = None
     """Allocate for advantages that are divided by the std; by default, only with grpo."""
 
-    # A mean per group would undo the extra rollouts.
+    # Averaging within each group would cancel the extra weight that more rollouts give it.
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
     needs_verdicts: ClassVar[bool] = True
     helps_with: ClassVar[tuple[str, ...]] = (UNSOLVED_PROBLEMS, COVERAGE)

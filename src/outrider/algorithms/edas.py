@@ -25,7 +25,7 @@ def shape_advantages(
     beta: float = 0.2,
     kappa: float = 2.0,
 ) -> Floats:
-    """One group's advantages after shaping. The classes of correct rollouts are not read."""
+    """Return one group's advantages after EDAS. Correct rollouts' error classes are ignored."""
     shaped = np.array(advantages, dtype=float)
     wrong = np.flatnonzero(np.logical_not(correct))
     if len(wrong) <= 1:
@@ -64,7 +64,7 @@ class Edas(Part):
             self.beta = 0.3 if config.uses("dapo") else 0.2
 
     def shape(self, group: Group, advantages: Floats) -> Floats:
-        if not group.error_classes:  # a reward that names none says nothing of diversity
+        if not group.error_classes:  # without error classes, diversity cannot be measured
             return advantages
         assert self.beta is not None
         classes = [rollout.verdict.error_class for rollout in group.rollouts]
@@ -79,7 +79,7 @@ class Edas(Part):
         return {}
 
     def warning(self) -> str | None:
-        """Say so if there is nothing to shape."""
+        """Warn if there have been all-wrong groups, but no rollout has had an error class."""
         if self._saw_classes or not self._saw_errors:
             return None
         return (

@@ -15,15 +15,18 @@ from outrider.types import Floats, Group, Metrics, is_binary
 
 EPSILON = 1e-6
 BY_TOKEN = {"loss": {"average": "token"}}
-"""A mean per sequence shrinks the penalty of a long wrong response, and so pays for rambling."""
+"""Average the loss over tokens. A mean per sequence would shrink the penalty on each token of a
+long wrong response, and so reward rambling."""
 
 
 def centred(rewards: Floats) -> Floats:
+    """Return the rewards minus their mean, and exactly 0 if they are all equal."""
     # The mean of equal floats can differ from them in the last bit, and scaling would blow that up.
     return rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(rewards))
 
 
 def relative(rewards: Floats) -> Floats:
+    """Return the centred rewards over their mean above the minimum: MaxRL's (r − m) / m."""
     return centred(rewards) / ((rewards - rewards.min()).mean() + EPSILON)
 
 
@@ -52,8 +55,8 @@ class Grpo(Part):
     """A = (r − m) / std."""
 
     def advantages(self, group: Group) -> Floats:
-        spread = group.rewards.std(ddof=1) if len(group) > 1 else 0
-        return centred(group.rewards) / (spread + EPSILON)
+        std = group.rewards.std(ddof=1) if len(group) > 1 else 0
+        return centred(group.rewards) / (std + EPSILON)
 
 
 class DrGrpo(Part):
@@ -125,8 +128,9 @@ class GradedMaxRl(Part):
     defaults: ClassVar[dict[str, Any]] = BY_TOKEN
 
     _seen: frozenset[float] = frozenset()
-    """The run's rewards, until they prove not to be binary. One group cannot tell: to treat those
-    apart that happen to hold only 0 and 1 would favour the responses that earn them."""
+    """The run's distinct rewards, collected until they prove not to be binary. This is decided per
+    run: a special rule for groups that happen to hold only 0 and 1 would favour the responses that
+    earn those rewards."""
 
     def advantages(self, group: Group) -> Floats:
         rewards = group.rewards
@@ -163,5 +167,5 @@ class PassAtK(Part):
             return np.zeros(n)
         miss = comb(wrong, k) / comb(n, k)
         miss_given_one_wrong = comb(wrong - 1, k - 1) / comb(n - 1, k - 1)
-        spread = sqrt(miss * (1 - miss)) + EPSILON
-        return np.where(group.correct, miss, miss - miss_given_one_wrong) / spread
+        std = sqrt(miss * (1 - miss)) + EPSILON
+        return np.where(group.correct, miss, miss - miss_given_one_wrong) / std

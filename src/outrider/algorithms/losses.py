@@ -1,4 +1,4 @@
-"""The loss of each token. ρ is its probability over what that was when it was sampled."""
+"""Per-token policy losses. ρ is the ratio of a token's current probability to its old one."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -33,7 +33,8 @@ class Gspo(Ppo):
     }
 
     def loss(self, tokens: Tokens, config: LossConfig) -> "Loss":
-        # The sequence's value with the token's gradient: a mean over tokens then gives GSPO's.
+        # This has the value of the sequence's log-ratio and the gradient of the token's, so that a
+        # mean over tokens gives GSPO's gradient.
         log_ratio = tokens.sequence_log_ratios() + (tokens.logprobs - tokens.logprobs.detach())
         return _clipped(log_ratio, tokens.advantages, config)
 
@@ -59,4 +60,5 @@ def _clipped(log_ratio: "Tensor", advantages: "Tensor", config: LossConfig) -> "
 
 
 def clamped(log_ratio: "Tensor") -> "Tensor":
+    """Clamp a log-ratio so that its exponential cannot overflow."""
     return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)

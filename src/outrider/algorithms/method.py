@@ -19,24 +19,33 @@ from outrider.types import Batch, Floats, Group, Metrics, Problem, Request, Trai
 
 
 class Method:
+    """The parts that --method names, combined into one algorithm.
+
+    `explore` samples a step's groups, and `credit` turns them into a batch for the learner. Where
+    no part says otherwise, sampling is uniform, the advantages are GRPO's and the loss is PPO's.
+    """
+
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.parts = {name: value for name, value in config if isinstance(value, Part)}
-        self.explorer = next(iter(self._doing("explore")), Uniform())
-        self.objective = next(iter(self._doing("loss")), Ppo())
+        explorers, objectives = self._parts_with("explore"), self._parts_with("loss")
+        self.explorer = explorers[0] if explorers else Uniform()
+        self.objective = objectives[0] if objectives else Ppo()
         # Parts that explore come last, so another part's estimator wins over theirs.
         implied = [estimator for part in self.parts.values() if (estimator := part.estimator())]
-        self.estimator = next(iter(self._doing("advantages") + implied), Grpo())
-        # Parts act on the solving of problems. Groups that a part has rewarded itself need only
-        # advantages of the same scale.
+        estimators = self._parts_with("advantages") + implied
+        self.estimator = estimators[0] if estimators else Grpo()
+        # Groups that a part has rewarded itself, such as SvS's syntheses, skip the hooks for
+        # rewards, shaping and weights. They only need advantages on the same scale as the others.
         self.plain_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
 
     def describe(self) -> str:
+        """Return a summary for the console of which parts act at each stage of a step."""
         stages = {
-            "sampling": [self.explorer, *self._doing("extend")],
-            "rewards": self._doing("rewards"),
-            "advantages": [self.estimator, *self._doing("shape")],
-            "weights": self._doing("weigh") + self._doing("revise"),
+            "sampling": [self.explorer, *self._parts_with("extend")],
+            "rewards": self._parts_with("rewards"),
+            "advantages": [self.estimator, *self._parts_with("shape")],
+            "weights": self._parts_with("weigh") + self._parts_with("revise"),
             "loss": [self.objective],
         }
         shown: set[int] = set()
@@ -53,9 +62,11 @@ class Method:
         return "\n".join(f"  {stage:<11}{text}" for stage, text in lines.items())
 
     def needing_verdicts(self) -> list[str]:
+        """Return the names of the parts that must know which rollouts are correct."""
         return [name.replace("_", "-") for name, part in self.parts.items() if part.needs_verdicts]
 
     def check_domains(self, domains: set[str]) -> None:
+        """Raise InputError if a part cannot train on one of these domains."""
         for name, part in self.parts.items():
             for domain in domains & part.refuses.keys():
                 raise InputError(
@@ -63,27 +74,31 @@ class Method:
                 )
 
     def explore(self, step: Step) -> list[Group]:
+        """Sample the step's groups, add those of the parts that extend it, and drop empty ones."""
+
         def solve(problems: list[Problem]) -> list[Group]:
             return self.explorer.explore(
                 replace(step, problems=problems, more_problems=lambda _: [])
             )
 
         groups = [group for group in self.explorer.explore(step) if group.rollouts]
-        for part in self._doing("extend"):
+        for part in self._parts_with("extend"):
             groups += [group for group in part.extend(step, groups[:], solve) if group.rollouts]
         return groups
 
     def credit(self, groups: list[Group]) -> tuple[Batch, Metrics]:
+        """Turn graded groups into a batch with advantages and weights. Also return metrics."""
         credited = {group: self._advantages(group) for group in groups}
         kept = {group: a for group, a in credited.items() if self._keeps(group, a)}
         weights = np.ones(len(kept))
-        solving = np.array([group.problem.graded for group in kept], dtype=bool)
-        solved = list(compress(kept, solving))
-        for part in self._doing("weigh") if solved else []:
-            weights[solving] *= _checked(part, part.weigh(solved), len(solved))
-        examples = list(map(self._examples, kept, kept.values(), weights))
-        batch = Batch(examples, self._divisor(list(kept)))
-        for part in self._doing("revise"):
+        is_graded = np.array([group.problem.graded for group in kept], dtype=bool)
+        graded = list(compress(kept, is_graded))
+        if graded:
+            for part in self._parts_with("weigh"):
+                weights[is_graded] *= _checked(part, part.weigh(graded), len(graded))
+        samples = list(map(self._samples, kept, kept.values(), weights))
+        batch = Batch(samples, self._normaliser(list(kept)))
+        for part in self._parts_with("revise"):
             batch = part.revise(batch)
 
         totals = [
@@ -92,10 +107,10 @@ class Method:
         metrics = {
             "dropped_groups": len(groups) - len(kept),
             "rollouts_with_signal": sum(
-                bool(e.advantage and e.weight) for each in examples for e in each
+                bool(s.advantage and s.weight) for each in samples for s in each
             ),
             "gated_groups": int((weights == 0).sum()),
-            "advantage_by_accuracy": totals_by_accuracy(solved, list(compress(totals, solving))),
+            "advantage_by_accuracy": totals_by_accuracy(graded, list(compress(totals, is_graded))),
         }
         sampled = [group for group in groups if group.problem.graded]
         for name, part in self.parts.items():
@@ -103,7 +118,7 @@ class Method:
         return batch, metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, made through JSON so that state which cannot be saved shows at once."""
+        """Return a copy of each part's state. It goes through JSON, so bad types fail at once."""
         try:
             return json.loads(json.dumps({n: part.state_dict() for n, part in self.parts.items()}))
         except TypeError as error:
@@ -112,22 +127,22 @@ class Method:
             ) from error
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore each part's state."""
         for name, part in self.parts.items():
             part.load_state_dict(copy.deepcopy(state[name]))
 
-    def _doing(self, hook: str) -> list[Part]:
+    def _parts_with(self, hook: str) -> list[Part]:
         return [part for part in self.parts.values() if part.does(hook)]
 
     def _advantages(self, group: Group) -> Floats:
         if not group.problem.graded:
             return self.plain_estimator.advantages(group)
-        for part in self._doing("rewards"):
-            pairs = zip(
-                group.rollouts, _checked(part, part.rewards(group), len(group)), strict=True
-            )
+        for part in self._parts_with("rewards"):
+            rewards = _checked(part, part.rewards(group), len(group))
+            pairs = zip(group.rollouts, rewards, strict=True)
             group = replace(group, rollouts=[replace(r, reward=reward) for r, reward in pairs])
         advantages = _checked(self.estimator, self.estimator.advantages(group), len(group))
-        for part in self._doing("shape"):
+        for part in self._parts_with("shape"):
             advantages = _checked(part, part.shape(group, advantages), len(group))
         return advantages
 
@@ -137,7 +152,7 @@ class Method:
             return True
         return any(part.trains_unmixed for part in parts) and bool(advantages.any())
 
-    def _examples(self, group: Group, advantages: Floats, weight: float) -> list[TrainingSample]:
+    def _samples(self, group: Group, advantages: Floats, weight: float) -> list[TrainingSample]:
         per_sequence = self.config.loss.average == "sequence"
         return [
             TrainingSample(
@@ -146,7 +161,7 @@ class Method:
             for r, a in zip(group.rollouts, advantages.tolist(), strict=True)
         ]
 
-    def _divisor(self, groups: list[Group]) -> int:
+    def _normaliser(self, groups: list[Group]) -> int:
         lengths = [rollout.length for group in groups for rollout in group.rollouts]
         return {
             "sequence": len(lengths),
@@ -169,5 +184,7 @@ def _checked(part: Part, values: Any, count: int) -> Floats:
 
 
 class Uniform(Part):
+    """The default sampling: the same number of rollouts for every problem."""
+
     def explore(self, step: Step) -> list[Group]:
         return step.rollouts.sample([Request(p, step.group_size) for p in step.problems])

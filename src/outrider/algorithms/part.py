@@ -35,16 +35,16 @@ class Step:
     progress: float
     """0 at the run's first step and 1 at its last."""
     more_problems: Callable[[int], list[Problem]]
-    """Draws so many further problems from the training set."""
+    """Draws the given number of further problems from the training set."""
 
 
 class Tokens(NamedTuple):
     """Some of a micro-batch's tokens, as `Part.loss` sees them, with one entry for each."""
 
     logprobs: "Tensor"
-    """Under the current weights, with a gradient."""
+    """The log-probs under the current weights, with a gradient."""
     old_logprobs: "Tensor"
-    """Under the weights that sampled the step."""
+    """The log-probs under the weights that sampled the step's rollouts."""
     advantages: "Tensor"
     sequence_log_ratios: "Callable[[], Tensor]"
     """Gives the mean of `logprobs − old_logprobs` over each token's sequence, without gradient."""
@@ -68,23 +68,23 @@ class Part(Settings):
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings of the run that this part prefers. The user's own win."""
     needs_verdicts: ClassVar[bool] = False
-    """It asks which rollouts are correct, so a run stops once the rewards prove not to say."""
+    """Whether it must know which rollouts are correct. If the rewards do not say, the run stops."""
     drops_unmixed: ClassVar[bool] = False
-    """Groups that are all right or all wrong leave the batch and the loss normaliser."""
+    """Whether all-correct and all-wrong groups leave the batch and the loss normaliser."""
     trains_unmixed: ClassVar[bool] = False
-    """Such groups stay after all, if they have any advantage."""
+    """Whether such groups stay if they have a non-zero advantage, despite `drops_unmixed`."""
     loss_needs_advantage: ClassVar[bool] = False
-    """`loss` is 0 wherever the advantage is, so the learner may skip those rollouts."""
+    """Whether `loss` is 0 wherever the advantage is, so the learner may skip those rollouts."""
     needs_base: ClassVar[bool] = False
-    """It embeds with the base model, which takes memory."""
+    """Whether it embeds text with the base model, for which memory must then be set aside."""
     refuses: ClassVar[dict[str, str]] = {}
     """The domains of problems that it cannot work on, each with the reason."""
     helps_with: ClassVar[tuple[str, ...]] = ()
-    """The troubles for which warnings and the report suggest it."""
+    """The symptoms for which warnings and the report suggest this part."""
     panels: ClassVar[Panels] = {}
     """Its charts in the report."""
     commands: ClassVar[dict[str, Command]] = {}
-    """Its own commands of the command line."""
+    """The CLI commands that it adds."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
@@ -94,11 +94,11 @@ class Part(Settings):
         """Read the run's settings, and raise InputError if they do not suit this part."""
 
     def most_rollouts(self, group_size: int) -> float:
-        """The most rollouts that one problem of a step can lead to, for --dry-run."""
+        """Return the most rollouts that one problem of a step can lead to, for --dry-run."""
         return group_size
 
     def start(self, context: MethodContext) -> None:
-        """Keep the context, if it is needed. Called once the model is loaded, also on a resume."""
+        """Receive the method context. Called once the model is loaded, also on a resume."""
 
     def explore(self, step: Step) -> list[Group]:
         """Sample, and return the groups to train on. At most one part of a method does this."""
@@ -137,7 +137,7 @@ class Part(Settings):
         return {}
 
     def warning(self) -> str | None:
-        """Return something to tell the user. It is asked after each step, and shown once."""
+        """Return a warning for the user, or None. It is asked after each step, and shown once."""
         return None
 
     def loss(

@@ -1,4 +1,4 @@
-"""From `--method a+b` to the classes of its parts."""
+"""The registry of methods, which turns `--method a+b` into the classes of its parts."""
 
 import re
 from collections.abc import Iterator
@@ -23,11 +23,14 @@ from outrider.user_code.references import describe_object, load_object
 
 
 class Recipe(NamedTuple):
-    """A run's config records what it stands for, and not its name. The user's own settings win."""
+    """A named preset of parts and settings. The user's own settings override it.
+
+    A run's config records the parts and settings, and not the recipe's name.
+    """
 
     parts: list[str]
     estimator: str
-    """Unless the user adds a part that brings its own."""
+    """The advantage estimator, unless the user adds a part that brings its own."""
     settings: dict[str, Any]
 
 
@@ -65,13 +68,15 @@ EXCLUSIVE_HOOKS = {
     "explore": "decide which rollouts to sample",
     "loss": "give the loss",
 }
-"""Where parts prefer different settings, one with a later hook here wins."""
+"""The hooks that at most one part may override. When the `defaults` of two parts conflict, the part
+whose hook comes later here wins."""
 
 
 def find_parts(method: Any) -> dict[str, type[Part]]:
-    """By name, in an order that does not depend on how the method was written."""
-    spelt_out = (each.parts if isinstance(each, Recipe) else [each] for each in _items(method))
-    parts = dict(_find(item) for items in spelt_out for item in items)
+    """Return a method's parts by name, in an order that does not depend on how it was written."""
+    parts: dict[str, type[Part]] = {}
+    for item in _items(method):
+        parts.update(map(_find, item.parts if isinstance(item, Recipe) else [item]))
     estimated = any(part.does("advantages") or part.does("estimator") for part in parts.values())
     if (recipe := find_recipe(method)) and not estimated:
         parts[recipe.estimator] = PARTS[recipe.estimator]
@@ -91,7 +96,7 @@ def find_parts(method: Any) -> dict[str, type[Part]]:
 
 
 def describe_methods() -> str:
-    """The list of methods for --help, with the first line of each one's docstring."""
+    """Return the list of methods for --help, with the first line of each one's docstring."""
     texts = {name: (part.__doc__ or "").partition("\n")[0] for name, part in PARTS.items()}
     for name, recipe in RECIPES.items():
         texts[name] = (
@@ -101,11 +106,12 @@ def describe_methods() -> str:
 
 
 def find_recipe(method: Any) -> Recipe | None:
+    """Return the recipe that the method names, if any."""
     return next((item for item in _items(method) if isinstance(item, Recipe)), None)
 
 
 def table_name(name: str) -> str:
-    """Where a part's settings go: `dr_grpo` for dr-grpo, and `my_method` for file.py:MyMethod."""
+    """Return a part's config table: `dr_grpo` for dr-grpo, `my_method` for file.py:MyMethod."""
     last = re.split(r"[:.]", name)[-1]
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", last).lower()
 
@@ -131,12 +137,8 @@ def _find(item: Any) -> tuple[str, type[Part]]:
         raise InputError(f"Unknown method {name}.{did_you_mean(name, names)} Known: {known}.")
     if not (isinstance(part, type) and issubclass(part, Part)):
         raise InputError(f"The method {name} is not a subclass of outrider.Part.")
-    if (
-        not any(
-            part.does(hook) for hook, value in vars(Part).items() if isinstance(value, FunctionType)
-        )
-        and not part.defaults
-    ):
+    hooks = [hook for hook, value in vars(Part).items() if isinstance(value, FunctionType)]
+    if not any(map(part.does, hooks)) and not part.defaults:
         raise InputError(
             f"The method {name} overrides no hook of outrider.Part, so it does nothing."
         )

@@ -1,6 +1,6 @@
 """Rehearsal of verified solutions.
 
-A policy gradient on a problem vanishes with its success rate, so nothing holds a solution that has
+A problem's policy gradient vanishes with its success rate, so nothing preserves a solution that has
 become rare. The gradient of a stored solution's log-likelihood does not vanish.
 """
 
@@ -40,7 +40,8 @@ class Rehearsal(Part):
 
     _context: MethodContext
     _solutions: dict[bytes, list[bytes]] = {}
-    """By prompt, both as token ids. They are too many for a checkpoint, and live in the log."""
+    """Each prompt's solutions, all as packed token ids. They are too large for a checkpoint, so a
+    resume reads them back from the method's log."""
     _stored: int = 0
     _seed: int = 0
     _per_step: int = 0
@@ -64,29 +65,28 @@ class Rehearsal(Part):
         self._rehearsed = min(self._per_step, len(prompts))
         if not prompts:
             return batch
-        divisor = batch.divisor or 1
-        examples = []
-        for place in rng.choice(len(prompts), self._rehearsed, replace=False):
-            known = self._solutions[prompts[place]]
-            prompt, tokens = _unpacked(prompts[place]), _unpacked(known[rng.integers(len(known))])
+        normaliser = batch.divisor or 1
+        samples = []
+        for index in rng.choice(len(prompts), self._rehearsed, replace=False):
+            known = self._solutions[prompts[index]]
+            prompt, tokens = _unpacked(prompts[index]), _unpacked(known[rng.integers(len(known))])
             unknown = np.zeros(len(tokens))
-            weight = self.weight * divisor / (self._per_step * len(tokens))
+            weight = self.weight * normaliser / (self._per_step * len(tokens))
             completion = Completion(tokens, unknown, unknown, finished=True)
-            examples.append(TrainingSample(prompt, completion, 1.0, weight, sampled_under=prompt))
-        # Dealt out over the groups, so that every mini-batch has its share.
+            samples.append(TrainingSample(prompt, completion, 1.0, weight, sampled_under=prompt))
+        # The samples are spread over the groups, so that every mini-batch gets its share.
         groups = batch.groups or [[]]
-        return Batch([[*g, *examples[i :: len(groups)]] for i, g in enumerate(groups)], divisor)
+        return Batch([[*g, *samples[i :: len(groups)]] for i, g in enumerate(groups)], normaliser)
 
     def finish_step(self, groups: list[Group]) -> Metrics:
-        rows = [
-            {"prompt": group.problem.tokens, "tokens": rollout.tokens}
-            for group in groups
-            if group.kind == "original"
-            for rollout in group.rollouts
-            if rollout.verdict.correct
-            and rollout.finished
-            and self._remember(group.problem.tokens, rollout.tokens)
-        ]
+        rows = []
+        for group in groups:
+            if group.kind != "original":
+                continue
+            for rollout in group.rollouts:
+                is_solution = rollout.verdict.correct and rollout.finished
+                if is_solution and self._remember(group.problem.tokens, rollout.tokens):
+                    rows.append({"prompt": group.problem.tokens, "tokens": rollout.tokens})
         self._context.log(LOG, rows)
         self._stored += len(rows)
         return self.state_dict() | {"problems": len(self._solutions), "rehearsed": self._rehearsed}
@@ -98,6 +98,7 @@ class Rehearsal(Part):
         self._stored = state["solutions"]
 
     def _remember(self, prompt: Ints, tokens: Ints) -> bool:
+        """Store the solution if it is new and its prompt has room, and return whether it was."""
         known, solution = self._solutions.setdefault(_packed(prompt), []), _packed(tokens)
         if is_new := len(known) < self.kept and solution not in known:
             known.append(solution)

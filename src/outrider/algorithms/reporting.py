@@ -14,7 +14,7 @@ from outrider.types import Metrics
 def describe_method(
     folder: Path, names: list[str], metrics: list[Metrics], trends: dict[str, Trend]
 ) -> MethodReport:
-    """The panels and tables of the parts with these names, and the parts that could join them."""
+    """Return the named parts' panels and tables, and suggestions of parts to add."""
     parts = {name: PARTS[name] for name in names if name in PARTS}
     tables = [table for part in parts.values() for table in part.tables(folder, metrics, trends)]
     panels = {table_name(name): part.panels for name, part in parts.items()}
@@ -22,7 +22,7 @@ def describe_method(
 
 
 def suggestions(names: list[str]) -> dict[str, str]:
-    """For each trouble that a run can have, the first part that helps and combines with these."""
+    """Map each symptom of a run to the first part that helps and combines with the named ones."""
     built_in, found = [name for name in names if name in PARTS], dict[str, str]()
     for name, part in PARTS.items():
         if part.helps_with and name not in built_in:

@@ -12,7 +12,11 @@ from outrider.runs.settings import defaults_of_task, given_values
 
 
 def train_config(file: str | Path | None, overrides: Values) -> TrainConfig:
-    """It has a table for each part of the method, which is that part."""
+    """Build and validate a run's config from a TOML file and overrides.
+
+    The config has a field for each part of the method, whose value is the `Part` itself. The user's
+    settings override the task's, which override the recipe's and then the parts' defaults.
+    """
     values = given_values(file, overrides)
     method = values.get("method", TrainConfig.model_fields["method"].default)
     named, recipe = find_parts(method), find_recipe(method)
@@ -29,7 +33,7 @@ def train_config(file: str | Path | None, overrides: Values) -> TrainConfig:
     )
     minibatches = preferred.pop("minibatches", 1)
     config = validate(schema, merge(preferred, values))
-    if "minibatches" not in values:  # only the user's own count is refused for being too high
+    if "minibatches" not in values:  # a default is capped, but the user's own value is refused
         capped = min(minibatches, config.prompts_per_step)
         config = config.model_copy(update={"minibatches": capped})
     for name in parts:

@@ -1,6 +1,7 @@
-"""Steps 6 and 7: a posterior for each arm of each problem, and where further rollouts go.
+"""Rollout allocation: a posterior for each arm of each problem, and where more rollouts go.
 
-Arrays have a row per problem and a column per arm, and arm 0 is the unguided one.
+An arm is a way to prompt a problem: arm 0 is unguided, and each other adds one strategy's
+instruction. Arrays have a row per problem and a column per arm.
 """
 
 from typing import NamedTuple
@@ -14,21 +15,23 @@ RIDGE = 4.0
 
 
 class Effects(NamedTuple):
+    """The fitted coefficients of the prior on an arm's success rate."""
+
     arms: Floats
-    """e, in log-odds. They sum to 0."""
+    """Each arm's effect e, in log-odds. The effects sum to 0."""
     opportunity: float
-    """γ, never below 0."""
+    """The coefficient γ of the coverage opportunity, which is never below 0."""
 
 
 def difficulty(successes: Ints, tries: Ints) -> Floats:
-    """d: the smoothed log-odds of success in the problem's other arms."""
+    """Return d for each arm: the smoothed log-odds of success in the problem's other arms."""
     right = successes.sum(1, keepdims=True) - successes
     wrong = tries.sum(1, keepdims=True) - tries - right
     return np.log((right + 0.5) / (wrong + 0.5))
 
 
 def fit_effects(probes: Floats, arms: int) -> Effects:
-    """A ridge logistic fit, on rows of (arm, d, opportunity, successes, tries)."""
+    """Fit a ridge logistic regression to rows of (arm, d, opportunity, successes, tries)."""
     from scipy.optimize import minimize
     from scipy.special import expit
 
@@ -48,11 +51,12 @@ def fit_effects(probes: Floats, arms: int) -> Effects:
 
 
 def prior_mean(d: Floats, opportunity: Floats, effects: Effects) -> Floats:
+    """Return each arm's prior success rate, sigmoid(d + e + γ·opportunity)."""
     return 1 / (1 + np.exp(-(d + effects.arms + effects.opportunity * opportunity)))
 
 
 def gains(mean: Floats, successes: Ints, tries: Ints, depth: int) -> Floats:
-    """The chance that an arm's next rollout, and each after it, is the one that makes it mixed.
+    """Return the chance that each of an arm's next `depth` rollouts is the one to make it mixed.
 
     Under Beta(a, b), the rollout after j more failures is the first success with probability
     B(a+1, b+j) / B(a, b). An all-correct arm is the mirror image, and a mixed one gains nothing.
@@ -67,7 +71,10 @@ def gains(mean: Floats, successes: Ints, tries: Ints, depth: int) -> Floats:
 
 
 def allocate(values: Floats, room: Ints, budget: int) -> Ints:
-    """Rollouts per arm. An arm's values fall, so the largest of all are the greedy choice."""
+    """Return the number of rollouts for each arm, given their gains and each arm's room.
+
+    An arm's gains decrease, so taking the largest of all gains is the same as choosing greedily.
+    """
     allowed = np.where(np.arange(values.shape[-1]) < room[..., None], values, 0).ravel()
     best = np.argsort(-allowed, kind="stable")[:budget]
     arms = best[allowed[best] > 0] // values.shape[-1]
@@ -75,7 +82,7 @@ def allocate(values: Floats, room: Ints, budget: int) -> Ints:
 
 
 def at_random(room: Ints, depth: int, budget: int, rng: np.random.Generator) -> Ints:
-    """The control: any free place is as likely as any other."""
+    """Allocate the budget uniformly over the arms' free slots, as a control for `allocate`."""
     free = np.flatnonzero(np.arange(depth) < room[..., None])
     arms = rng.choice(free, min(budget, len(free)), replace=False) // depth
     return np.bincount(arms, minlength=room.size).reshape(room.shape)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,21 +28,24 @@ EXAMPLES = [
 
 
 def widespread(labels: Ints, problem: Ints) -> list[int]:
-    """The components that span several problems."""
+    """Return the components that occur in at least LEAST_PROBLEMS problems."""
     found = np.unique(labels).tolist()
     return [each for each in found if len(np.unique(problem[labels == each])) >= LEAST_PROBLEMS]
 
 
 def refits(points: Floats, problem: Ints, components: int, seed: int) -> list[Ints]:
-    """Every point's component under fits to other draws of the problems."""
-    draws = np.random.default_rng(seed).random((REFITS, problem.max() + 1))[:, problem] < 0.8
-    fits = (fit_mixture(points[d], components, seed + n) for n, d in enumerate(draws, 1))
+    """Refit the mixture on random subsets of the problems, and return each fit's labels."""
+    subsets = np.random.default_rng(seed).random((REFITS, problem.max() + 1))[:, problem] < 0.8
+    fits = (fit_mixture(points[d], components, seed + n) for n, d in enumerate(subsets, 1))
     return [nearest(points, *fit) for fit in fits]
 
 
 def is_stable(ours: NDArray[np.bool_], others: list[Ints]) -> bool:
-    """Whether refits find these points again. A fit cuts a strategy into arbitrary pieces, so they
-    are matched by all of its components that lie mostly among them."""
+    """Whether the refits find the points in the mask `ours` again.
+
+    A fit cuts a strategy into arbitrary pieces, so the points are compared with the union of a
+    refit's components that lie mostly among them.
+    """
     agreement = []
     for labels in others:
         theirs = (np.bincount(labels, ours) >= 0.5 * np.bincount(labels))[labels]
@@ -50,7 +54,7 @@ def is_stable(ours: NDArray[np.bool_], others: list[Ints]) -> bool:
 
 
 def typical_rows(points: Floats, rows: Ints, problem: Ints, good: Ints, count: int) -> list[int]:
-    """Of different problems: correct ones first, and then the nearest to the middle."""
+    """Return rows of distinct problems: correct ones first, then those nearest the centre."""
     distance = np.linalg.norm(points[rows] - points[rows].mean(0), axis=1)
     ordered = rows[np.lexsort((distance, -good[rows]))]
     _, firsts = np.unique(problem[ordered], return_index=True)
@@ -58,18 +62,18 @@ def typical_rows(points: Floats, rows: Ints, problem: Ints, good: Ints, count: i
 
 
 def wording_request(solution: str, prompt: str | None) -> Messages:
-    turns = [*([] if prompt else EXAMPLES), solution]
+    """Return the conversation that asks for an instruction describing a solution's method."""
+    turns = [solution] if prompt else [*EXAMPLES, solution]
+    forms = {"user": prompt or PROMPT, "assistant": "{solution}"}
     return [
-        {"role": "assistant", "content": text}
-        if place % 2
-        else {"role": "user", "content": (prompt or PROMPT).replace("{solution}", text)}
-        for place, text in enumerate(turns)
+        {"role": role, "content": forms[role].replace("{solution}", text)}
+        for role, text in zip(cycle(forms), turns)
     ]
 
 
 def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str | None:
-    """The reply most like the others, among those that would suit any problem."""
-    particular = {
+    """Return the reply most like the others, among those that would suit any problem."""
+    proper_names = {
         name for text in problems for name in re.findall(r"(?<![.?!] )(?<!^)\b[A-Z][a-z]+", text)
     }
     sentences = (re.split(r"(?<=[.!?])\s|\n", reply.strip())[0].strip('"* ') for reply in replies)
@@ -78,7 +82,7 @@ def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str |
         for text in sentences
         if 2 <= len(words := text.split()) <= LONGEST_INSTRUCTION
         and not re.search(r"[\d?]|:$", text)
-        and particular.isdisjoint(word.strip(".,'s") for word in words)
+        and proper_names.isdisjoint(word.strip(".,'s") for word in words)
         and text not in EXAMPLES
     )
     support = {a: sum(count * likeness(a, b) for b, count in usable.items()) for a in usable}
@@ -86,7 +90,7 @@ def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str |
 
 
 def merge(instructions: dict[int, str]) -> list[list[int]]:
-    """Components whose procedure is worded alike. The first of each gives the wording."""
+    """Group the components whose instructions are alike. Each group uses its first's wording."""
     merged: list[list[int]] = []
     for component, text in instructions.items():
         alike = (each for each in merged if likeness(instructions[each[0]], text) >= SAME_WORDING)
@@ -98,5 +102,6 @@ def merge(instructions: dict[int, str]) -> list[list[int]]:
 
 
 def likeness(a: str, b: str) -> float:
+    """Return the Jaccard similarity of two texts' sets of words."""
     ours, theirs = set(words_of(a)), set(words_of(b))
     return len(ours & theirs) / max(len(ours | theirs), 1)

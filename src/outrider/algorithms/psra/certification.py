@@ -1,4 +1,4 @@
-"""Steps 2 and 3: does guidance really steer the model into a candidate's components?
+"""The tests of whether guidance really steers the model into a candidate's components.
 
 Arrays of components or verdicts have a row per problem and a column per rollout.
 """
@@ -16,12 +16,15 @@ RANDOM_SETS = 200
 
 
 def occupancy(components: Ints, members: Sequence[int]) -> Floats:
-    """By problem."""
+    """Return, for each problem, the share of its rollouts whose component is in `members`."""
     return np.isin(components, members).mean(1)
 
 
 def p_value(guided: Sequence[Floats], controls: Sequence[Floats]) -> float:
-    """That every kind of guidance beats every control, so the largest of the paired tests'."""
+    """Return the p-value for the claim that every kind of guidance beats every control.
+
+    It is the largest p-value among the paired sign-flip tests.
+    """
     differences = np.array([ours - theirs for ours in guided for theirs in controls])
     # If guidance did nothing, each problem's difference could as well have had the other sign.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (differences.shape[1], FLIPS))
@@ -30,26 +33,29 @@ def p_value(guided: Sequence[Floats], controls: Sequence[Floats]) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected for their number."""
+    """Return the p-values after Holm's correction for multiple tests."""
     order = np.argsort(p_values)
     raised = np.array(p_values)[order] * np.arange(len(order), 0, -1)
     return np.minimum(np.maximum.accumulate(raised), 1)[np.argsort(order)].tolist()
 
 
 def footprint(members: Sequence[int], guided: Ints, unguided: Ints) -> list[int]:
-    """The components with the most lift, until they hold half of the strategy's guided mass."""
+    """Return the components that guidance lifts most, up to half the strategy's guided mass."""
     mass = np.array([(guided == each).mean() for each in members])
     # Half a rollout keeps the lift finite where the unguided model never goes.
     usual = np.array([((unguided == each).sum() + 0.5) / unguided.size for each in members])
     order = np.argsort(-mass / usual, kind="stable")
     needed = np.searchsorted(mass[order].cumsum(), FOOTPRINT_MASS * mass.sum() - 1e-12) + 1
-    return [members[place] for place in order[:needed]]
+    return [members[index] for index in order[:needed]]
 
 
 def coverage(
     components: Ints, strategies: Sequence[Sequence[int]], count: int
 ) -> dict[str, list[float]]:
-    """The share of rollouts in the first so many strategies, and in as many random components."""
+    """Return the share of rollouts in the n largest strategies, for each n.
+
+    The baseline is the share in the same number of random components, with a 95% interval.
+    """
     mass = np.bincount(components.ravel(), minlength=count) / components.size
     largest_first = sorted(strategies, key=lambda members: -mass[list(members)].sum())
     sizes = np.cumsum([len(members) for members in largest_first], dtype=int)
@@ -67,7 +73,7 @@ def coverage(
 def rescue(
     unguided: Ints, components: Ints, guided: Sequence[Ints], strategies: Sequence[Sequence[int]]
 ) -> dict[str, list[float] | int]:
-    """Rescue@B, for problems whose first half of unguided rollouts is all wrong.
+    """Return Rescue@B: pass@B on the problems whose first half of unguided rollouts is all wrong.
 
     "Switched" is an oracle: for each problem, the best of the strategies that it did not keep to.
     """

@@ -28,10 +28,8 @@ def find_strategies(config: str | Path | None = None, /, **settings: Any) -> Rep
         from outrider.models.source import inspect_model
         from outrider.rollouts.runtime import Runtime
 
-        source, dataset = (
-            inspect_model(checked.model, checked.revision),
-            read_training(checked.data, checked),
-        )
+        source = inspect_model(checked.model, checked.revision)
+        dataset = read_training(checked.data, checked)
         runtime = Runtime(checked, source, [(dataset, checked.max_new_tokens)])
         with closing(runtime.rewards):
             params = SamplingParams(

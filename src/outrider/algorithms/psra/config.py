@@ -1,13 +1,9 @@
-"""The settings of strategy discovery."""
+"""The settings of strategy discovery. Each class's docstring is its heading in --help."""
 
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from outrider.config.engine import RunConfig
 from outrider.config.fields import Count, Location, ServerUrl, Settings

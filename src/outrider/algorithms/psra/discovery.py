@@ -1,4 +1,4 @@
-"""The work before training, on the frozen base: find candidates, and put them to the test."""
+"""Strategy discovery, before training: find candidates in the base model, and certify them."""
 
 import logging
 from collections.abc import Sequence
@@ -35,10 +35,17 @@ LEAST_PROBLEMS = 16
 
 
 def guided_prompt(problem: Problem, instruction: str) -> str | Messages:
+    """Return the problem's prompt with a strategy's instruction appended."""
     return extended(problem.prompt, lambda text: f"{text}\n{instruction}")
 
 
 class Discovery:
+    """Builds a repertoire of strategies from the base model's responses.
+
+    It clusters responses into components, has an instruction written for each, and tests on
+    separate problems whether each instruction steers the model into its components.
+    """
+
     def __init__(self, context: MethodContext, config: DiscoveryConfig, folder: Path) -> None:
         self.context, self.config, self.folder = context, config, folder
         self.store, self.seed = TrialStore(context, folder), context.runtime.config.seed
@@ -48,26 +55,27 @@ class Discovery:
             )
         order = np.random.default_rng(self.seed).permutation(count).tolist()
         held_back = min(config.trial_problems, count // 2)
-        self.separate = [context.problems[i] for i in order[:held_back]]
+        self.trial_problems = [context.problems[i] for i in order[:held_back]]
         self.problems = [context.problems[i] for i in order[held_back:][: config.problems]]
         self.problem_of_row = np.repeat(np.arange(len(self.problems)), config.samples)
 
     def run(self) -> Repertoire:
-        """Candidates that are stored already, perhaps with edits, are tested as they stand."""
+        """Find and certify the candidates, and save and return the repertoire.
+
+        If the folder already holds candidates, which the user may have edited, those are certified
+        instead.
+        """
         weights = self.context.base.fingerprint()
-        stored = distributed.once((self.folder / TEXT_FILE).exists)() and Repertoire.load(
-            self.folder
-        )
-        if stored:
-            stored.check_base(weights)
+        if distributed.once((self.folder / TEXT_FILE).exists)():
+            repertoire = Repertoire.load(self.folder)
+            repertoire.check_base(weights)
         else:
             logger.info(
                 f"Looking for strategies in {len(self.problems)} problems × {self.config.samples}"
             )
-        repertoire = stored or self._find(weights)
-        logger.info(
-            f"Testing {len(repertoire.candidates)} candidates on {len(self.separate)} problems"
-        )
+            repertoire = self._find(weights)
+        count = len(repertoire.candidates)
+        logger.info(f"Testing {count} candidates on {len(self.trial_problems)} problems")
         self._certify(repertoire)
         repertoire.save(self.folder)
         return repertoire
@@ -82,17 +90,16 @@ class Discovery:
 
         def exemplars(members: Sequence[int], count: int) -> list[Exemplar]:
             rows = np.flatnonzero(np.isin(labels, members))
-            return [
-                Exemplar(
-                    problem=text_of(p.prompt),
-                    solution=after_thinking(text, p.opens_thinking).strip(),
-                )
-                for row in candidates.typical_rows(points, rows, problem, trials.correct, count)
-                for p, text in [(self.problems[problem[row]], trials.texts[row])]
-            ]
+            chosen = []
+            for row in candidates.typical_rows(points, rows, problem, trials.correct, count):
+                source = self.problems[problem[row]]
+                solution = after_thinking(trials.texts[row], source.opens_thinking).strip()
+                chosen.append(Exemplar(problem=text_of(source.prompt), solution=solution))
+            return chosen
 
         widespread = candidates.widespread(labels, problem)
-        instructions = self._word({c: exemplars([c], WORDED_EXEMPLARS) for c in widespread})
+        by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
+        instructions = self._write_instructions(by_component)
         merged = candidates.merge(instructions)
         stable = [each for each in merged if candidates.is_stable(np.isin(labels, each), refits)]
         found = [
@@ -109,57 +116,54 @@ class Discovery:
             "worded": len(instructions),
             "merged": len(merged),
             "stable": len(stable),
+            "search_tokens": self.store.tokens,
         }
-        findings["search_tokens"] = self.store.tokens
         repertoire = Repertoire(self.context.runtime.source.name, weights, found, findings, fitted)
         repertoire.save(self.folder)
         self.store.tokens = 0
         return repertoire
 
-    def _word(self, exemplars: dict[int, list[Exemplar]]) -> dict[int, str]:
-        """A component for which no reply is free of its problems gets no instruction."""
-        owners = [component for component, each in exemplars.items() for _ in each]
+    def _write_instructions(self, exemplars: dict[int, list[Exemplar]]) -> dict[int, str]:
+        """Return an instruction for each component that gets a reply fit for any problem."""
+
         solutions = (exemplar.solution for each in exemplars.values() for exemplar in each)
         requests = [candidates.wording_request(s, self.config.wording_prompt) for s in solutions]
-        replies = write(requests, WORDINGS, self.config, self.store)
-        chosen = {
-            component: candidates.choose_instruction(
-                [
-                    text
-                    for owner, texts in zip(owners, replies, strict=True)
-                    if owner == component
-                    for text in texts
-                ],
-                [exemplar.problem for exemplar in each],
-            )
-            for component, each in exemplars.items()
-        }
-        return {component: text for component, text in chosen.items() if text}
+        replies = iter(write(requests, WORDINGS, self.config, self.store))
+        instructions = {}
+        for component, each in exemplars.items():
+            texts = [text for _ in each for text in next(replies)]
+            problems = [exemplar.problem for exemplar in each]
+            if instruction := candidates.choose_instruction(texts, problems):
+                instructions[component] = instruction
+        return instructions
 
     def _certify(self, repertoire: Repertoire) -> None:
+        """Give each candidate a certificate, and add the measurements to the findings."""
         fitted, trials, found = repertoire.space, self.config.trials, repertoire.candidates
+        problems = self.trial_problems
 
         def run(
             what: str, prompts: Sequence[str | Messages], count: int
         ) -> tuple[Ints, Ints, HiddenStates]:
-            posed = self.context.pose(list(zip(prompts, self.separate, strict=True)), "guided")
-            # Guidance that does not fit is no guidance, which can only count against a candidate.
-            usable = [ours or plain for ours, plain in zip(posed, self.separate, strict=True)]
+            posed = self.context.pose(list(zip(prompts, problems, strict=True)), "guided")
+            # A prompt that is too long runs unguided, which can only count against a candidate.
+            usable = [ours or plain for ours, plain in zip(posed, problems, strict=True)]
             sampled = self.store.sample(what, usable, count)
-            states = self.store.embed(self.separate, sampled)
-            shape = len(self.separate), count
+            states = self.store.embed(problems, sampled)
+            shape = len(problems), count
             return fitted.components(states).reshape(shape), sampled.correct.reshape(shape), states
 
-        def told(instruction: str) -> list[str | Messages]:
-            return [guided_prompt(problem, instruction) for problem in self.separate]
+        def guided(instruction: str) -> list[str | Messages]:
+            return [guided_prompt(problem, instruction) for problem in problems]
 
         unguided, unguided_correct, states = run(
-            "unguided", [p.prompt for p in self.separate], 2 * trials
+            "unguided", [p.prompt for p in problems], 2 * trials
         )
-        placebo = run("placebo", told(self.config.placebo), trials)[0] if found else unguided
-        instructed = [run(each.name, told(each.instruction), trials)[:2] for each in found]
+        placebo = run("placebo", guided(self.config.placebo), trials)[0] if found else unguided
+        instructed = [run(each.name, guided(each.instruction), trials)[:2] for each in found]
         shown = [
-            run(each.name, [_shown(p, each) for p in self.separate], trials)[0] for each in found
+            run(each.name, [_with_exemplars(p, each) for p in problems], trials)[0]
+            for each in found
         ]
 
         shares = []
@@ -189,10 +193,10 @@ class Discovery:
                 footprint_occupancy=occupancy(seen, footprint).mean(),
             )
 
-        passed = [place for place, each in enumerate(found) if each in repertoire.strategies]
-        members = [found[place].components for place in passed]
+        passed = [index for index, each in enumerate(found) if each in repertoire.strategies]
+        members = [found[index].components for index in passed]
         repertoire.findings |= {
-            "trial_problems": len(self.separate),
+            "trial_problems": len(problems),
             "trial_tokens": self.store.tokens,
             "unguided_accuracy": float(unguided_correct.mean()),
             "coverage": certification.coverage(unguided, members, len(fitted.means)),
@@ -203,10 +207,10 @@ class Discovery:
         }
 
 
-def _shown(problem: Problem, strategy: Strategy) -> Messages:
+def _with_exemplars(problem: Problem, strategy: Strategy) -> Messages:
     prompt = problem.prompt
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    start = int(messages[0]["role"] == "system")
+    start = 1 if messages[0]["role"] == "system" else 0
     messages[start:start] = [
         {"role": role, "content": text}
         for exemplar in strategy.exemplars
@@ -218,7 +222,7 @@ def _shown(problem: Problem, strategy: Strategy) -> Messages:
 def _predictor_scores(
     fitted: space.Space, states: HiddenStates, components: Ints
 ) -> dict[str, Any]:
-    """The novelty-weighted log score on problems that the predictor has not seen."""
+    """Return the coverage predictor's novelty-weighted log score on unseen problems."""
     rows = np.arange(components.size)
     weights = space.novelty(fitted.points(states), rows // components.shape[1])
 

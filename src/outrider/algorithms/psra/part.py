@@ -1,4 +1,9 @@
-"""Training: probe every arm, spend a pooled budget where groups may become mixed, and transfer."""
+"""PSRA during training.
+
+Each problem has an unguided arm, and a guided arm for each strategy. A step samples a few rollouts
+(probes) of every arm, spends a pooled budget on the arms most likely to become mixed, and trains
+the unguided prompt on the guided rollouts too.
+"""
 
 import logging
 import time
@@ -40,7 +45,7 @@ GENERIC = [
 ]
 RECENT_PROBES, MOST_PRESERVATION = 2048, 0.5
 Arms = list[list[Group | None]]
-"""By problem and arm. Arm 0 is unguided, and an arm whose prompt is too long is None."""
+"""A step's groups by problem and arm. Arm 0 is unguided. None marks an overlong prompt."""
 
 
 class Psra(Part):
@@ -85,16 +90,17 @@ class Psra(Part):
     }
 
     _context: MethodContext
-    _found: Repertoire | None = None
+    _repertoire: Repertoire | None = None
     _tracker: Tracker
     _arms: dict[str, str] = {}
     _state: dict[str, Any] = {}
     _metrics: Metrics = {}
     _unguided: dict[int, tuple[Problem, int]] = {}
-    """For each guided prompt of the step, by its identity: its problem and its strategy."""
+    """Maps the `id` of each guided prompt's tokens to its original problem and strategy index."""
 
     @property
     def needs_base(self) -> bool:  # type: ignore[override]
+        """Whether a repertoire is used. The controls embed nothing, so they need no base model."""
         return not (self.generic or self.instructions)
 
     def prepare(self, config: TrainConfig) -> None:
@@ -114,8 +120,8 @@ class Psra(Part):
     def start(self, context: MethodContext) -> None:
         self._context, named = context, {}
         if self.needs_base:
-            self._found = self._repertoire(context.folder.path / "strategies")
-            named = {each.name: each for each in self._found.strategies[: self.strategies]}
+            self._repertoire = self._load_repertoire(context.folder.path / "strategies")
+            named = {each.name: each for each in self._repertoire.strategies[: self.strategies]}
             self._arms = {name: each.instruction for name, each in named.items()}
         else:
             chosen = (self.instructions or GENERIC)[: self.strategies]
@@ -128,38 +134,36 @@ class Psra(Part):
         self._metrics = {"arms": {"unguided": ""} | self._arms, "embedding_seconds": 0.0}
         arms = self._probe(step)
         successes, tries = _counts(arms)
-        reached, opportunity = self._survey(step.problems, arms)
+        reached, opportunity = self._classify_probes(step.problems, arms)
         d, recent = allocation.difficulty(successes, tries), self._state.setdefault("probes", [])
         effects = distributed.once(allocation.fit_effects)(np.array(recent), tries.shape[1])
         spent = self._spend(step, arms, allocation.prior_mean(d, opportunity, effects))
 
-        # Only probes inform the prior, since what follows them is chosen by it.
+        # Only probes update the prior. It chooses the later rollouts, so those would bias it.
         arm = np.broadcast_to(np.arange(tries.shape[1]), tries.shape)
         recent += np.stack([arm, d, opportunity, successes, tries], -1)[tries > 0].round(4).tolist()
         del recent[:-RECENT_PROBES]
-        self._follow(step.problems, arms, reached)
+        self._track_problems(step.problems, arms, reached)
         self._metrics["gamma"] = effects.opportunity
-        for place, name in enumerate(self._metrics["arms"]):
+        for index, name in enumerate(self._metrics["arms"]):
             self._metrics[f"success/{name}"] = float(
-                successes[:, place].sum() / max(tries[:, place].sum(), 1)
+                successes[:, index].sum() / max(tries[:, index].sum(), 1)
             )
-            self._metrics[f"budget/{name}"] = float(spent[:, place].sum() / max(spent.sum(), 1))
+            self._metrics[f"budget/{name}"] = float(spent[:, index].sum() / max(spent.sum(), 1))
         return [group for row in arms for group in row if group]
 
     def revise(self, batch: Batch) -> Batch:
-        groups = [
-            [new for e in examples for new in self._transferred(e)] for examples in batch.groups
-        ]
+        groups = [[new for s in group for new in self._transferred(s)] for group in batch.groups]
         return replace(batch, groups=groups)
 
     def finish_step(self, groups: list[Group]) -> Metrics:
         tracker, metrics = self._tracker, self._metrics
-        for place, name in enumerate(self._arms if self._found else ()):
-            metrics[f"steerability/{name}"] = tracker.steerability[place]
-            metrics[f"occupancy/{name}"] = tracker.unguided[place]
-            metrics[f"status/{name}"] = tracker.status(place)
-        if self._found and self._context.step == 1:
-            findings = self._found.findings
+        for index, name in enumerate(self._arms if self._repertoire else ()):
+            metrics[f"steerability/{name}"] = tracker.steerability[index]
+            metrics[f"occupancy/{name}"] = tracker.unguided[index]
+            metrics[f"status/{name}"] = tracker.status(index)
+        if self._repertoire and self._context.step == 1:
+            findings = self._repertoire.findings
             metrics["discovery_tokens"] = findings["search_tokens"] + findings["trial_tokens"]
             self._context.tokens_beforehand += metrics["discovery_tokens"]
         return metrics | tracker.recovery()
@@ -177,8 +181,11 @@ class Psra(Part):
         """Show the strategies at the last step, and the problems that were recovered."""
         return list(run_tables(metrics, trends))
 
-    def _repertoire(self, own: Path) -> Repertoire:
-        """The run keeps a copy, so that it resumes whatever becomes of the original."""
+    def _load_repertoire(self, own: Path) -> Repertoire:
+        """Return the run's repertoire, after copying or discovering it at the first step.
+
+        The run keeps its own copy, so that it can resume even if the original changes.
+        """
         weights = self._context.base.fingerprint()
         if self._context.step == 1 and self.repertoire:
             Repertoire.load(self.repertoire).check_base(weights)
@@ -190,14 +197,15 @@ class Psra(Part):
         return found
 
     def _probe(self, step: Step) -> Arms:
+        """Sample the first rollouts of every arm of every problem."""
         texts = self._arms.values()
         prompts = [(guided_prompt(p, text), p) for p in step.problems for text in texts]
         guided = iter(self._context.pose(prompts, "guided"))
         posed = [[problem, *(next(guided) for _ in texts)] for problem in step.problems]
         self._unguided = {
-            id(each.tokens): (problem, place)
+            id(each.tokens): (problem, index)
             for problem, row in zip(step.problems, posed, strict=True)
-            for place, each in enumerate(row[1:])
+            for index, each in enumerate(row[1:])
             if each
         }
         groups = iter(
@@ -205,8 +213,12 @@ class Psra(Part):
         )
         return [[next(groups) if problem else None for problem in row] for row in posed]
 
-    def _survey(self, problems: list[Problem], arms: Arms) -> tuple[list[Ints], Floats]:
-        """The components of each problem's unguided probes, and o(x, s)."""
+    def _classify_probes(self, problems: list[Problem], arms: Arms) -> tuple[list[Ints], Floats]:
+        """Return the components of each problem's unguided probes, and each arm's opportunity.
+
+        The opportunity o(x, s) is the predicted mass of strategy s's footprint that no probe of
+        problem x reached, times the strategy's steerability.
+        """
         opportunity = np.zeros((len(arms), len(arms[0])))
         cells = [
             (x, arm, r)
@@ -215,7 +227,7 @@ class Psra(Part):
             if g
             for r in g.rollouts
         ]
-        if not (self._found and cells):
+        if not (self._repertoire and cells):
             return [np.empty(0, int)] * len(arms), opportunity
         components, predicted = self._embed([(problems[x].tokens, r.tokens) for x, _, r in cells])
         x, arm = np.array([cell[:2] for cell in cells]).T
@@ -223,23 +235,23 @@ class Psra(Part):
         unreached = np.zeros((len(arms), predicted.shape[1]))
         unreached[x] = predicted
         unreached[x, components] = 0
-        for place, certificate in enumerate(self._tracker.certificates if self.coverage else ()):
+        for index, certificate in enumerate(self._tracker.certificates if self.coverage else ()):
             mass = unreached[:, certificate.footprint].sum(1)
-            opportunity[:, place + 1] = mass * self._tracker.steerability[place]
-        own = x[arm == 0]
-        return np.split(
-            components[arm == 0], np.searchsorted(own, range(1, len(arms)))
-        ), opportunity
+            opportunity[:, index + 1] = mass * self._tracker.steerability[index]
+        starts = np.searchsorted(x[arm == 0], range(1, len(arms)))
+        return np.split(components[arm == 0], starts), opportunity
 
     def _embed(self, pairs: list[tuple[Ints, Ints]]) -> tuple[Ints, Floats]:
-        assert self._found
-        began, space = time.perf_counter(), self._found.space
+        """Return each response's component, and the component probabilities for its prompt."""
+        assert self._repertoire
+        began, space = time.perf_counter(), self._repertoire.space
         states = self._context.base.embed(pairs)
         found = space.components(states), space.predict(states.prompt_end)
         self._metrics["embedding_seconds"] += time.perf_counter() - began
         return found
 
     def _spend(self, step: Step, arms: Arms, prior: Floats) -> Ints:
+        """Sample the pooled budget in rounds, and return how many rollouts each arm got."""
         exists = np.array([[group is not None for group in row] for row in arms])
         spent, rng = np.zeros(exists.shape, int), np.random.default_rng(step.rollouts.key)
         for rounds_left in range(self.rounds, 0, -1):
@@ -255,7 +267,7 @@ class Psra(Part):
             spent += counts
         return spent
 
-    def _follow(self, problems: list[Problem], arms: Arms, reached: list[Ints]) -> None:
+    def _track_problems(self, problems: list[Problem], arms: Arms, reached: list[Ints]) -> None:
         """Note which problems are solved unguided, and which strategy solved each one first."""
         keys = [content_keys([text_of(problem.prompt)])[0] for problem in problems]
         solved = [bool(row[0] and row[0].successes) for row in arms]
@@ -265,7 +277,7 @@ class Psra(Part):
             if self._tracker.awaits_solver(keys[x], solved[x]) and (rollout := next(correct, None)):
                 firsts[x] = problems[x].tokens, rollout.tokens
         solvers = dict.fromkeys(firsts, NONE)
-        if self._found and firsts:
+        if self._repertoire and firsts:
             components, _ = self._embed(list(firsts.values()))
             solvers = {
                 x: self._tracker.strategy_of([c]) for x, c in zip(firsts, components, strict=True)
@@ -275,20 +287,23 @@ class Psra(Part):
                 key, solved[x], self._tracker.strategy_of(reached[x]), solvers.get(x)
             )
 
-    def _transferred(self, example: TrainingSample) -> list[TrainingSample]:
-        """A guided rollout trains the unguided prompt, and a little the guided one."""
-        if id(example.prompt) not in self._unguided:
-            return [example]
-        problem, place = self._unguided[id(example.prompt)]
-        old = example.completion.logprobs if self.transfer == "importance" else None
+    def _transferred(self, sample: TrainingSample) -> list[TrainingSample]:
+        """Return the samples that replace this one.
+
+        A guided rollout trains the unguided prompt, and also the guided prompt with a small weight.
+        """
+        if id(sample.prompt) not in self._unguided:
+            return [sample]
+        problem, index = self._unguided[id(sample.prompt)]
+        old = sample.completion.logprobs if self.transfer == "importance" else None
         moved = replace(
-            example, prompt=problem.tokens, sampled_under=example.prompt, old_logprobs=old
+            sample, prompt=problem.tokens, sampled_under=sample.prompt, old_logprobs=old
         )
-        steerability = self._tracker.steerability[place] if self._found else 1
+        steerability = self._tracker.steerability[index] if self._repertoire else 1
         weight = min(
             self.preservation / max(steerability, 1e-9), max(MOST_PRESERVATION, self.preservation)
         )
-        return [moved, replace(example, weight=example.weight * weight)] if weight else [moved]
+        return [moved, replace(sample, weight=sample.weight * weight)] if weight else [moved]
 
 
 def _counts(arms: Arms) -> tuple[Ints, Ints]:

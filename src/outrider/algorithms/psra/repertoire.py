@@ -1,4 +1,4 @@
-"""What discovery found, as a TOML file that can be read and edited, and arrays beside it."""
+"""The result of discovery, stored as an editable TOML file with a file of arrays beside it."""
 
 import shutil
 from dataclasses import dataclass
@@ -21,24 +21,31 @@ HEADER = "# To try other wording, edit an `instruction` and run `outrider strate
 
 
 class Exemplar(Record):
+    """A worked example of a strategy: a problem and the base model's response to it."""
+
     problem: str
     solution: str
 
 
 class Certificate(Record):
+    """The result of testing whether a strategy's guidance steers the model."""
+
     instruction: str
     """The wording that was tested."""
     passed: bool
     p_value: float
-    """Corrected for the number of candidates."""
+    """The p-value, Holm-corrected for the number of candidates."""
     occupancy: dict[str, float]
-    """Of its components: unguided, and under the placebo, its instruction and its exemplars."""
+    """The share of rollouts in the strategy's components: unguided, and with the placebo, the
+    instruction and the exemplars."""
     accuracy: float
     footprint: list[int]
     footprint_occupancy: float
 
 
 class Strategy(Record):
+    """A way of solving problems: some mixture components, and the guidance that leads to them."""
+
     name: str
     instruction: str
     components: list[int]
@@ -48,6 +55,8 @@ class Strategy(Record):
 
 @dataclass
 class Repertoire:
+    """A base model's candidate strategies, and the space in which they were found."""
+
     model: str
     weights: str
     candidates: list[Strategy]
@@ -56,7 +65,7 @@ class Repertoire:
 
     @property
     def strategies(self) -> list[Strategy]:
-        """Those that passed, with the largest lift first."""
+        """The candidates that passed, with the largest gain in occupancy first."""
         passed = [
             (c, c.certificate) for c in self.candidates if c.certificate and c.certificate.passed
         ]
@@ -67,6 +76,7 @@ class Repertoire:
 
     @property
     def untested(self) -> list[Strategy]:
+        """The candidates whose current instruction has not been tested."""
         return [
             c
             for c in self.candidates
@@ -75,6 +85,7 @@ class Repertoire:
 
     @distributed.once
     def save(self, folder: Path) -> None:
+        """Write the repertoire into the folder."""
         with storage.whole_file(folder / SPACE_FILE) as file:
             file.write(
                 save({name: np.ascontiguousarray(a) for name, a in vars(self.space).items()})
@@ -91,6 +102,7 @@ class Repertoire:
     @classmethod
     @distributed.once
     def load(cls, folder: Path) -> "Repertoire":
+        """Read a repertoire, and raise InputError if it is missing or damaged."""
         if not (folder / TEXT_FILE).is_file():
             raise InputError(f"{folder} holds no {TEXT_FILE}. Make one with outrider strategies.")
         values = storage.read_toml(folder / TEXT_FILE)
@@ -113,6 +125,7 @@ class Repertoire:
         return loaded
 
     def check_base(self, weights: str) -> None:
+        """Raise InputError unless the repertoire was found in the weights with this fingerprint."""
         if weights != self.weights:
             raise InputError(
                 f"The repertoire was found in other weights than these, those of {self.model}. "
@@ -122,6 +135,7 @@ class Repertoire:
 
 @distributed.once
 def copy_repertoire(source: Path, target: Path) -> None:
+    """Copy a repertoire's files atomically, without its stored samples."""
     with storage.whole_folder(target) as staging:
         for name in TEXT_FILE, SPACE_FILE, PAGE_FILE:
             if (source / name).exists():

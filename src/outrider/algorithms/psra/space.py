@@ -1,4 +1,4 @@
-"""Steps 1 and 4: the space in which responses are clustered, and the coverage predictor.
+"""The space in which responses are clustered, and the coverage predictor.
 
 scikit-learn fits them, and plain arrays apply them, so that a repertoire holds no pickle.
 """
@@ -19,29 +19,34 @@ SHRINKAGE = 0.3
 
 @dataclass
 class Space:
+    """A projection of hidden states, a Gaussian mixture over it, and the coverage predictor."""
+
     topic: Floats
-    """From a prompt's states, with a 1 appended, to where its responses are expected to lie."""
+    """An affine map from a prompt's states to the expected position of its responses."""
     projection: Floats
     means: Floats
     variances: Floats
     weights: Floats
     predictor: Floats
-    """From the state at a prompt's end, with a 1 appended, to the logits of the components."""
+    """An affine map from the state at a prompt's end to the logits of the components."""
     early_predictor: Floats
-    """The same from the first layer, as a baseline."""
+    """The same map from the first layer's state, as a baseline."""
 
     def points(self, states: HiddenStates) -> Floats:
+        """Project responses into the space, and subtract what their prompt's topic predicts."""
         return states.response @ self.projection - _with_one(_prompt_features(states)) @ self.topic
 
     def components(self, states: HiddenStates) -> Ints:
+        """Return the mixture component of each response."""
         return nearest(self.points(states), self.means, self.variances, self.weights)
 
     def predict(self, prompt_end: Floats) -> Floats:
+        """Return, for each prompt, the probability that a response falls in each component."""
         return softmax_layer(self.predictor, prompt_end)
 
 
 def fit_space(states: HiddenStates, problem: Ints, most_components: int, seed: int) -> Space:
-    """`problem` numbers each row's problem, from 0."""
+    """Fit the space to responses' hidden states. `problem` numbers each row's problem, from 0."""
     from sklearn.linear_model import RidgeCV
 
     response = states.response.astype(float)
@@ -65,7 +70,7 @@ def fit_space(states: HiddenStates, problem: Ints, most_components: int, seed: i
 
 
 def fit_mixture(points: Floats, most: int, seed: int) -> tuple[Floats, Floats, Floats]:
-    """The means, variances and weights of the components that a Dirichlet process puts to use."""
+    """Fit a Dirichlet-process mixture, and return its used means, variances and weights."""
     from sklearn.mixture import BayesianGaussianMixture
 
     mixture = BayesianGaussianMixture(
@@ -78,7 +83,7 @@ def fit_mixture(points: Floats, most: int, seed: int) -> tuple[Floats, Floats, F
         max_iter=300,
         random_state=seed,
     )
-    with warnings.catch_warnings(action="ignore"):  # a fit that is still moving a little will do
+    with warnings.catch_warnings(action="ignore"):  # the fit need not converge fully
         labels = mixture.fit_predict(points)
     used = np.unique(labels)
     used = used[np.argsort(-mixture.weights_[used], kind="stable")]
@@ -86,12 +91,13 @@ def fit_mixture(points: Floats, most: int, seed: int) -> tuple[Floats, Floats, F
 
 
 def nearest(points: Floats, means: Floats, variances: Floats, weights: Floats) -> Ints:
+    """Return each point's most probable component."""
     distances = ((points[:, None] - means) ** 2 / variances + np.log(variances)).sum(-1)
     return (2 * np.log(weights) - distances).argmax(1)
 
 
 def novelty(points: Floats, problem: Ints) -> Floats:
-    """A rollout's distance to the nearest of a few others of its problem, with a mean of 1."""
+    """Return each rollout's distance to the nearest of a few of its problem's, scaled to mean 1."""
     distances = np.zeros(len(points))
     for rows in (np.flatnonzero(problem == each) for each in np.unique(problem)):
         shifts = range(1, min(NEIGHBOURS + 1, max(len(rows), 2)))
@@ -118,6 +124,7 @@ def _fit_predictor(
 
 
 def softmax_layer(layer: Floats, features: Floats) -> Floats:
+    """Apply an affine layer, whose last row is the bias, and a softmax."""
     logits = _with_one(features) @ layer
     odds = np.exp(logits - logits.max(1, keepdims=True))
     return odds / odds.sum(1, keepdims=True)
@@ -138,7 +145,10 @@ def _means(rows: Floats, problem: Ints) -> Floats:
 
 
 def _method_axes(within: Floats, between: Floats) -> Floats:
-    """Where responses to one problem differ much and problems little, it is method, not topic."""
+    """Return the axes along which one problem's responses differ much, and problems little.
+
+    Variation along those axes reflects the method of solution, and not the topic.
+    """
     _, spread, topics = np.linalg.svd(between, full_matrices=False)
     floor = SHRINKAGE * (spread**2).sum() / between.shape[1] + 1e-12
     damping = 1 - np.sqrt(floor / (spread**2 + floor))
@@ -156,7 +166,7 @@ def _principal_axes(centred: Floats, count: int) -> Floats:
 
 
 def _reduction(rows: Floats) -> Floats:
-    """An affine map to as many whitened dimensions as so many problems can pin down."""
+    """Return an affine map to as many whitened dimensions as this many problems can determine."""
     count = max(1, min(MOST_PROMPT_DIMENSIONS, len(rows) // PROBLEMS_PER_DIMENSION))
     axes = _principal_axes(rows - rows.mean(0), count)
     spread = (rows @ axes).std(0)

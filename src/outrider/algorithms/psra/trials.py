@@ -1,4 +1,4 @@
-"""Discovery's samples. They are stored by what was asked, so no run asks the same twice."""
+"""Discovery's rollouts, cached on disk by request so that a rerun does not sample them again."""
 
 import hashlib
 import json
@@ -17,12 +17,12 @@ from outrider.storage import read_json, write_whole
 from outrider.types import Completion, Ints, Problem, Request
 
 DISCOVERY = 2
-"""Sets its random numbers apart from training's and evaluation's."""
+"""The key of discovery's random stream, which keeps it independent of training and evaluation."""
 ROLLOUTS_PER_FILE = 1024
 
 
 class Trials(NamedTuple):
-    """Each problem's rollouts in turn."""
+    """The rollouts of several problems, one problem after another."""
 
     tokens: list[Ints]
     texts: list[str]
@@ -30,16 +30,19 @@ class Trials(NamedTuple):
 
 
 class TrialStore:
+    """Samples rollouts for discovery, and caches them in the repertoire's folder."""
+
     def __init__(self, context: MethodContext, folder: Path) -> None:
         self.context, self.folder = context, folder / "samples"
         self.tokens = 0
-        """All that were generated for what has been asked, now or in an earlier run."""
+        """The response tokens of all requests so far, including those served from the cache."""
         runtime = context.runtime
         runtime.rewards.rule.needed_by = runtime.rewards.rule.needed_by or "Finding strategies"
         sampling = runtime.config.model_dump(include={"seed", "temperature", "max_new_tokens"})
         self.sampled_by = fingerprints.of_data(context.base.fingerprint(), sampling)
 
     def sample(self, what: str, problems: Sequence[Problem], count: int) -> Trials:
+        """Return `count` rollouts of each problem. `what` labels the progress bar."""
         rows, size = [], max(1, ROLLOUTS_PER_FILE // count)
         with console.activity(what, len(problems) * count):
             for start in range(0, len(problems), size):
@@ -49,7 +52,10 @@ class TrialStore:
         return Trials([np.array(each, np.int32) for each in tokens], list(texts), np.array(correct))
 
     def embed(self, problems: Sequence[Problem], trials: Trials) -> HiddenStates:
-        """Always after the unguided prompt, so that guidance shows only in what it changed."""
+        """Return the base model's hidden states for the rollouts.
+
+        Pass the unguided problems, so that guidance shows only through its effect on the response.
+        """
         count = len(trials.tokens) // len(problems)
         pairs = [(problems[i // count].tokens, tokens) for i, tokens in enumerate(trials.tokens)]
         return self.context.base.embed(pairs)
@@ -86,9 +92,9 @@ class TrialStore:
 
     def _graded_again(self, problems: Sequence[Problem], rows: list[Any]) -> list[Any]:
         runtime, count, attempts = self.context.runtime, len(rows) // len(problems), []
-        for place, (tokens, text, _) in enumerate(rows):
+        for index, (tokens, text, _) in enumerate(rows):
             finished = tokens[-1] in runtime.source.end_tokens
             completion = Completion(np.array(tokens), np.empty(0), np.empty(0), finished)
-            attempts.append(Attempt(problems[place // count], completion, text))
+            attempts.append(Attempt(problems[index // count], completion, text))
         (batch,) = RolloutGenerator(runtime.rewards).grade([((), attempts, False)])
         return [(r.tokens.tolist(), r.text, int(r.verdict.correct)) for r in batch[()]]

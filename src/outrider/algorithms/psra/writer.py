@@ -1,4 +1,4 @@
-"""Whoever words the instructions: the base model, another model, or an endpoint."""
+"""Sampling candidate instructions from the base model, another model, or an endpoint."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -25,22 +25,21 @@ WRITER_TOKENS, WRITER_TEMPERATURE = 1024, 0.7
 def write(
     requests: list[Messages], count: int, config: DiscoveryConfig, store: TrialStore
 ) -> list[list[str]]:
-    """So many replies to each request."""
+    """Return `count` replies to each request, and none to a request that is too long."""
     context = store.context
     if config.writer and requests:
-        return distributed.once(_by_another)(requests, count, config, context.runtime)
+        return distributed.once(_write_with_other_model)(requests, count, config, context.runtime)
     asked = context.ask(requests)
     fitting = list(filter(None, asked))
     texts = deque(store.sample("wording", fitting, count).texts if fitting else [])
-    return [
-        [after_thinking(texts.popleft(), problem.opens_thinking) for _ in range(count)]
-        if problem
-        else []
-        for problem in asked
-    ]
+    replies: list[list[str]] = [[] for _ in asked]
+    for own, problem in zip(replies, asked, strict=True):
+        if problem:
+            own += [after_thinking(texts.popleft(), problem.opens_thinking) for _ in range(count)]
+    return replies
 
 
-def _by_another(
+def _write_with_other_model(
     requests: list[Messages], count: int, config: DiscoveryConfig, runtime: "Runtime"
 ) -> list[list[str]]:
     assert config.writer
@@ -60,14 +59,14 @@ def _by_another(
 
         replies = dict(Endpoint(settings, config.writer).respond(jobs, params))
     else:
-        replies = dict(_converse(settings, jobs, params))
+        replies = dict(_respond_locally(settings, jobs, params))
     return [[after_thinking(text) for text, _ in replies[n]] for n in range(len(requests))]
 
 
-def _converse(
+def _respond_locally(
     config: EvalConfig, jobs: Sequence[tuple[Messages, Ints]], params: SamplingParams
 ) -> Iterator[tuple[int, list[tuple[str, bool]]]]:
-    """What `Endpoint.respond` gives, from a model that is loaded for the purpose."""
+    """Load the writer model, and yield its replies in the form that `Endpoint.respond` does."""
     from outrider.models.source import inspect_model
     from outrider.rollouts.runtime import Runtime
 

@@ -31,16 +31,19 @@ from outrider.types import Group, Messages, Metrics, Problem, Request, Rollout, 
 Accuracy = Annotated[float, Field(ge=0, le=1)]
 IN_BAND, UNSOLVED, HELD_OUT = "in band", "left unsolved", "held out"
 FUNNEL = ("sources", "syntheses", "extracted", "screened", "distinct", "solved", "in_band")
-BARREN_STEPS, MEMORY = 5, 0.7
+WARN_AFTER, COST_DECAY = 5, 0.7
 
 
 @dataclass(eq=False)
 class Synthesis:
+    """One attempt by the policy to write a variant of `source` from a correct solution."""
+
     source: Problem
     solution: str
     rollout: Rollout
     text: str | None
     fate: str = UNSOLVED
+    """What became of it: IN_BAND, or the reason why it earned no reward."""
     variant: Problem | None = None
 
 
@@ -92,8 +95,8 @@ class Svs(Part):
     _context: MethodContext
     _metrics: Metrics = {}
     _cost: float = 0.0
-    """The rollouts that a synthesis has lately led to."""
-    _barren: int = 0
+    """A moving average of the variant rollouts that one synthesis leads to."""
+    _steps_without_variants: int = 0
 
     def prepare(self, config: TrainConfig) -> None:
         if config.uses("psra"):
@@ -130,17 +133,17 @@ class Svs(Part):
         synthesised, room = time.perf_counter(), (allowance - len(syntheses)) / step.group_size
         chosen = variants[: max(1, int(min(room, len(variants))))]
         solved = {group.problem: group for group in solve(chosen)} if chosen else {}
-        fates = self._judge(chosen, solved)
+        fates = self._fates(chosen, solved)
         for each in syntheses:
             each.fate = fates.get(each.variant, each.fate)  # type: ignore[arg-type]
         rewarded = [_rewarded(group, members) for group, members in written.items()]
 
-        self._account(syntheses, variants, chosen, step.rollouts.groups[known:])
+        self._count(syntheses, variants, chosen, step.rollouts.groups[known:])
         self._metrics |= {
             "synthesis_seconds": synthesised - began,
             "variant_seconds": time.perf_counter() - synthesised,
         }
-        self._record(syntheses, solved)
+        self._log_variants(syntheses, solved)
         trusted = [group for variant, group in solved.items() if fates[variant] != "lucky"]
         return [group for group in trusted + rewarded if group.mixed]
 
@@ -148,19 +151,19 @@ class Svs(Part):
         return self._metrics
 
     def warning(self) -> str | None:
-        if self._barren != BARREN_STEPS:
+        if self._steps_without_variants != WARN_AFTER:
             return None
         return (
-            f"SvS has had no usable variant for {BARREN_STEPS} steps, and trains on the originals "
+            f"SvS has had no usable variant for {WARN_AFTER} steps, and trains on the originals "
             f"alone. See svs/sources in metrics.jsonl and method/rejected.jsonl, and try "
             f"--svs.source-band, --svs.examples or a stronger model."
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cost": self._cost, "barren": self._barren}
+        return {"cost": self._cost, "barren": self._steps_without_variants}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._cost, self._barren = state["cost"], state["barren"]
+        self._cost, self._steps_without_variants = state["cost"], state["barren"]
 
     @classmethod
     def tables(
@@ -181,7 +184,10 @@ class Svs(Part):
     def _synthesise(
         self, step: Step, groups: list[Group], allowance: float
     ) -> dict[Group, list[Synthesis]]:
-        """Every source's first solution comes before any source's second."""
+        """Sample syntheses from the correct solutions of hard problems, within the allowance.
+
+        Every source's first solution is used before any source's second.
+        """
         sources = [g for g in groups if g.mixed and _within(self.source_band, g)]
         self._metrics = {"sources": len(sources)}
         in_turn = filter(None, chain.from_iterable(zip_longest(*map(self._solutions, sources))))
@@ -191,29 +197,27 @@ class Svs(Part):
         asked = self._context.ask([self._request(*seed) for seed in seeds], "synthesis")
         fitting = [(problem, seed) for problem, seed in zip(asked, seeds, strict=True) if problem]
         written = step.rollouts.sample([Request(problem, self.syntheses) for problem, _ in fitting])
-        return {
-            group: [
-                Synthesis(
-                    source, solution, r, screening.extract(r, problem.opens_thinking, self.fenced)
-                )
-                for r in group.rollouts
-            ]
-            for group, (problem, (source, solution)) in zip(written, fitting, strict=True)
-        }
+        syntheses: dict[Group, list[Synthesis]] = {group: [] for group in written}
+        for group, (problem, (source, solution)) in zip(written, fitting, strict=True):
+            for rollout in group.rollouts:
+                text = screening.extract(rollout, problem.opens_thinking, self.fenced)
+                syntheses[group].append(Synthesis(source, solution, rollout, text))
+        return syntheses
 
     def _solutions(self, group: Group) -> list[tuple[Problem, str]]:
+        """Return the group's correct solutions without their thinking, each with its problem."""
         correct = (rollout.text for rollout in group.rollouts if rollout.verdict.correct)
         texts = [after_thinking(text, group.problem.opens_thinking).strip() for text in correct]
-        return [
-            (group.problem, t) for t in (dict.fromkeys(texts) if self.merge_identical else texts)
-        ]
+        if self.merge_identical:
+            texts = list(dict.fromkeys(texts))
+        return [(group.problem, text) for text in texts]
 
     def _request(self, source: Problem, solution: str) -> Messages:
         usual = prompts.CODE if source.domain == "code" else prompts.MATH
         prompt = self.prompt or usual.prompt
-        examples = (
-            self.examples if self.examples is not None else [] if self.prompt else usual.examples
-        )
+        examples = self.examples
+        if examples is None:
+            examples = [] if self.prompt else usual.examples
         forms = {
             "user": prompt,
             "assistant": "```\n{solution}\n```" if self.fenced else "{solution}",
@@ -224,7 +228,7 @@ class Svs(Part):
         ]
 
     def _pose(self, syntheses: list[Synthesis]) -> list[Problem]:
-        """The variants that are worth solving."""
+        """Screen the syntheses, merge identical ones, and return the variants worth solving."""
         same: dict[Any, list[Synthesis]] = {}
         for each in syntheses:
             if each.text is None:
@@ -245,24 +249,32 @@ class Svs(Part):
                 each.variant, each.fate = variant, UNSOLVED if variant else "too long"
         return list(filter(None, variants))
 
-    def _judge(self, variants: list[Problem], solved: dict[Problem, Group]) -> dict[Problem, str]:
-        """A variant with another answer can be hit by luck, and would teach a wrong solution."""
+    def _fates(self, variants: list[Problem], solved: dict[Problem, Group]) -> dict[Problem, str]:
+        """Classify each variant by its accuracy.
+
+        A variant whose true answer differs can be "solved" by luck, and would teach a wrong
+        solution. One with too few successes is therefore `lucky`, and is not trained on.
+        """
         fates = dict.fromkeys(variants, "out of band")  # DAPO returns only the mixed groups
         for variant, group in solved.items():
-            low = group.successes < self.reward_band[0] * len(group) or not group.rollouts
-            in_band = group.rollouts and _within(self.reward_band, group)
-            fates[variant] = IN_BAND if in_band else "too hard" if low else "too easy"
             if 0 < group.successes < self.least_successes:
                 fates[variant] = "lucky"
+            elif group.rollouts and _within(self.reward_band, group):
+                fates[variant] = IN_BAND
+            elif not group.rollouts or group.successes < self.reward_band[0] * len(group):
+                fates[variant] = "too hard"
+            else:
+                fates[variant] = "too easy"
         return fates
 
-    def _account(
+    def _count(
         self,
         syntheses: list[Synthesis],
         variants: list[Problem],
         chosen: list[Problem],
         sampled: list[Group],
     ) -> None:
+        """Record the step's metrics, and update the estimate of what a synthesis costs."""
         tokens, rollouts = Counter[str](), Counter[str]()
         for group in sampled:
             for rollout in group.rollouts + group.unscored:
@@ -281,12 +293,14 @@ class Svs(Part):
             "variant_tokens": tokens["variant"],
             **{f"rejected/{fate}": count for fate, count in sorted(fates.items())},
         }
-        self._barren = 0 if in_band else self._barren + 1
+        self._steps_without_variants = 0 if in_band else self._steps_without_variants + 1
         if syntheses:
             cost = rollouts["variant"] / max(len(chosen), 1) * len(variants) / len(syntheses)
-            self._cost = MEMORY * self._cost + (1 - MEMORY) * cost if self._cost else cost + 1e-9
+            self._cost = (
+                COST_DECAY * self._cost + (1 - COST_DECAY) * cost if self._cost else cost + 1e-9
+            )
 
-    def _record(self, syntheses: list[Synthesis], solved: dict[Problem, Group]) -> None:
+    def _log_variants(self, syntheses: list[Synthesis], solved: dict[Problem, Group]) -> None:
         def origin(each: Synthesis) -> dict[str, str]:
             return {"source": text_of(each.source.prompt), "source_solution": each.solution}
 
@@ -318,7 +332,10 @@ def _prompt_of(synthesis: Synthesis) -> str | Messages:
 
 
 def _rewarded(group: Group, syntheses: list[Synthesis]) -> Group:
-    """A synthesis whose variant was never tried is dropped, since nothing is known against it."""
+    """Reward a group's syntheses: 1 if the variant is in the reward band, and otherwise 0.
+
+    A synthesis whose variant was never tried is left unscored, since nothing is known against it.
+    """
     group.rollouts, group.unscored = [], []
     for each in syntheses:
         if each.fate in (UNSOLVED, HELD_OUT):

@@ -1,9 +1,11 @@
-"""What the policy is asked, when it is to write a problem for a solution."""
+"""The prompts that ask the policy to write a new problem for a solution."""
 
 from typing import NamedTuple
 
 
 class Wording(NamedTuple):
+    """A synthesis prompt, with `{solution}` where the solution goes, and its few-shot examples."""
+
     prompt: str
     examples: list[str]
     """A solution, a problem for it, a solution, and so on."""

@@ -1,4 +1,4 @@
-"""What can be told of a variant before any rollout is spent on it."""
+"""Checks that reject a variant before any rollout is spent on it."""
 
 import re
 
@@ -18,18 +18,27 @@ WORKING = re.compile(
 )
 ANNOUNCES = re.compile(r"\b(?:answer|solution)\s*(?:is\b|:)", re.I)
 CODE = re.compile(r"^\s+(?:return\b|for .*:$|while .*:$|if .*:$|\w+ [-+]?= )", re.M)
-LEAST_WORDS, RUN, MOST_COPIED = 4, 4, 0.5
+LEAST_WORDS, NGRAM, MOST_COPIED = 4, 4, 0.5
 
 
 def extract(rollout: Rollout, opens_thinking: bool, fenced: bool) -> str | None:
+    """Return the variant in a synthesis rollout, or None if it has none.
+
+    An unfenced variant is the whole reply, so a truncated reply has none.
+    """
     text = after_thinking(rollout.text, opens_thinking)
     if fenced:
         text = next((block.text for block in fenced_blocks(text)), "")
-    return text.strip() or None if fenced or rollout.finished else None
+    elif not rollout.finished:
+        return None
+    return text.strip() or None
 
 
 def objection(variant: str, source: Problem, solution: str) -> str | None:
-    """Each rule asks no more of a variant than its original shows."""
+    """Return the reason to reject a variant, or None if there is none.
+
+    Each rule is relative to the original, so a variant is not rejected for a flaw that they share.
+    """
     original = text_of(source.prompt)
 
     def newly(pattern: re.Pattern[str]) -> bool:
@@ -38,9 +47,9 @@ def objection(variant: str, source: Problem, solution: str) -> str | None:
     words, old_words = words_of(variant), words_of(original)
     if words == old_words:
         return "repeats the original"
-    runs = _runs(words)
-    copied = len(runs & (_runs(words_of(solution)) - _runs(old_words)))
-    if copied > MOST_COPIED * len(runs) or newly(CODE if source.domain == "code" else WORKING):
+    ngrams = _ngrams(words)
+    copied = len(ngrams & (_ngrams(words_of(solution)) - _ngrams(old_words)))
+    if copied > MOST_COPIED * len(ngrams) or newly(CODE if source.domain == "code" else WORKING):
         return "copies the solution"
     if len(words) < min(LEAST_WORDS, len(old_words)):
         return "ill-posed"
@@ -59,7 +68,7 @@ def objection(variant: str, source: Problem, solution: str) -> str | None:
 
 
 def with_interface(variant: str, source: Problem, solution: str) -> str:
-    """The original tests will call the same names."""
+    """Add to a code variant any function signature that it omits, since the tests call them."""
     for name in source.checks.names if source.domain == "code" else ():
         if not re.search(rf"\b{name}\(", variant):
             signature = re.search(rf"\b{name}\([^)]*\)(?=\s*(?:->|:))", solution)
@@ -67,5 +76,5 @@ def with_interface(variant: str, source: Problem, solution: str) -> str:
     return variant
 
 
-def _runs(words: list[str]) -> set[tuple[str, ...]]:
-    return set(zip(*(words[i:] for i in range(RUN)), strict=False))
+def _ngrams(words: list[str]) -> set[tuple[str, ...]]:
+    return set(zip(*(words[i:] for i in range(NGRAM)), strict=False))
