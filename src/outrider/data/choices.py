@@ -12,13 +12,20 @@ Options = tuple[str, ...]
 
 
 def options_of(value: Any) -> Options:
-    """From a list, a table by letter or ARC's table of `text`; without their labels."""
+    """Return the texts of the options in a cell, without labels such as `A)`.
+
+    The cell holds a list, a dict by letter, or ARC's dict with a `text` list. The result is empty
+    unless there are 2 to 26 options.
+    """
     value = structured(value)
     if isinstance(value, Mapping):
         value = value["text"] if "text" in value else list(value.values())
     if not isinstance(value, list | tuple) or len(value) > len(ascii_uppercase):
         return ()
-    texts = [str(item.get("text") if isinstance(item, Mapping) else item).strip() for item in value]
+    texts = [
+        str(option.get("text") if isinstance(option, Mapping) else option).strip()
+        for option in value
+    ]
     while texts and texts[-1] in ("", "None") and value[len(texts) - 1] != "None":
         texts.pop()  # a table pads its shorter rows
     while texts and all(labels := list(map(_label, texts, ascii_uppercase))):
@@ -27,10 +34,12 @@ def options_of(value: Any) -> Options:
 
 
 def with_options(question: str, options: Options) -> str:
-    lines = "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, options))  # noqa: B905
+    """Append the lettered options to the question, unless it already lists them."""
+    lettered = list(zip(ascii_uppercase, options, strict=False))
+    lines = "\n".join(f"{letter}. {text}" for letter, text in lettered)
     listed = all(
-        re.search(rf"\b{letter}[).:]+\s*{re.escape(text)}", question) if text in question else False
-        for letter, text in zip(ascii_uppercase, options, strict=False)
+        text in question and re.search(rf"\b{letter}[).:]+\s*{re.escape(text)}", question)
+        for letter, text in lettered
     )
     return question if listed else f"{question}\n{lines}"
 
@@ -54,16 +63,20 @@ FORMS: dict[str, Callable[[str, Options], int | None]] = {
 
 
 def letter_of(answer: str, options: Options, form: str) -> str | None:
+    """Return the letter of the option that `answer` means in the given form, or None."""
     index = FORMS[form](answer, options)
     return ascii_uppercase[index] if index is not None and 0 <= index < len(options) else None
 
 
 def answer_form(name: str, rows: Sequence[tuple[str, Options]]) -> str:
-    """The reading that fits the most rows, if it is the only one."""
-    readings = {form: [letter_of(*row, form) for row in rows] for form in FORMS}
-    fits = {form: len(letters) - letters.count(None) for form, letters in readings.items()}
+    """Detect whether the answers are letters, option texts or indices.
+
+    The form that fits the most rows wins. A tie between forms that disagree is an InputError.
+    """
+    letters_by_form = {form: [letter_of(*row, form) for row in rows] for form in FORMS}
+    fits = {form: len(letters) - letters.count(None) for form, letters in letters_by_form.items()}
     best, *rivals = (form for form in FORMS if fits[form] == max(fits.values()))
-    if rivals := [form for form in rivals if readings[form] != readings[best]]:
+    if rivals := [form for form in rivals if letters_by_form[form] != letters_by_form[best]]:
         raise InputError(
             f"{name}: the answers could be read as {' or as '.join([best, *rivals])} of the "
             f"options. Choose one with --answer-form."

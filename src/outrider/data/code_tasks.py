@@ -1,4 +1,4 @@
-"""The ways in which data sets hold code tasks."""
+"""Reading a code task's tests from the column formats that common datasets use."""
 
 import re
 from collections.abc import Mapping
@@ -24,17 +24,23 @@ SOLUTIONS = ("code", "canonical_solution", "solution")
 
 
 def test_columns(table: Table, named: str | None) -> list[str]:
+    """Return the columns that hold tests: the `named` one, or else those that are detected."""
+
     def holds_tests(column: str) -> bool:
         values = (cell(row, column) for row in islice(table.rows.values(), 50))
-        return any(any(_contents(value)) for value in values)
+        return any(any(_tests_in_cell(value)) for value in values)
 
     return [named] if named else list(filter(holds_tests, matching(table, TESTS)))
 
 
 def code_task(row: Row, columns: list[str], prompt: str) -> tuple[CodeTests, str] | None:
-    """The tests, and what the prompt lacks for the task to be solvable."""
+    """Return a row's tests and the text to append to its prompt, or None if it has no tests.
+
+    The appended text is what the prompt lacks for the task to be solvable: starter code, a sample
+    test, or the names to define.
+    """
     fields = {str(name).lower(): value for name, value in row.items()}
-    contents = [_contents(cell(row, column)) for column in columns]
+    contents = [_tests_in_cell(cell(row, column)) for column in columns]
     statements = [statement for found, _ in contents for statement in found]
     starter = fields.get("starter_code") or ""
     addition = f"\n```python\n{starter.rstrip()}\n```" if starter.strip() not in prompt else ""
@@ -61,7 +67,7 @@ def code_task(row: Row, columns: list[str], prompt: str) -> tuple[CodeTests, str
 
 
 def doubts(tests: CodeTests, prompt: str) -> list[str]:
-    """Reasons why the tests may reward wrong code or punish right code."""
+    """Return the reasons why the tests may reward wrong code or punish right code."""
     found = {
         "that are interactive": tests.kind == "stdin" and INTERACTIVE.search(prompt),
         "with several valid outputs": tests.kind == "stdin" and SEVERAL_OUTPUTS.search(prompt),
@@ -70,8 +76,8 @@ def doubts(tests: CodeTests, prompt: str) -> list[str]:
     return [reason for reason, applies in found.items() if applies]
 
 
-def _contents(value: Any) -> tuple[list[str], list[tuple[str, str]]]:
-    """Python statements, and pairs of input and output."""
+def _tests_in_cell(value: Any) -> tuple[list[str], list[tuple[str, str]]]:
+    """Return the Python test statements and the (input, output) pairs that a cell holds."""
     value = structured(value)
     if isinstance(value, str):
         return [value] if re.search(r"\bassert|\bdef (?:check|test)", value) else [], []
@@ -86,14 +92,20 @@ def _contents(value: Any) -> tuple[list[str], list[tuple[str, str]]]:
         if name := value.get("fn_name"):
             return [_call_test(name, *pair) for pair in pairs], []
         return [], [(_lines(a), _lines(b)) for a, b in pairs if b is not None]
-    each = list(map(_contents, value)) if isinstance(value, list) else []
-    return [s for found, _ in each for s in found], [pair for _, found in each for pair in found]
+    statements, pairs = [], []
+    if isinstance(value, list):
+        for more_statements, more_pairs in map(_tests_in_cell, value):
+            statements += more_statements
+            pairs += more_pairs
+    return statements, pairs
 
 
 def _call_test(name: str, arguments: Any, result: Any) -> str:
-    # APPS and TACO wrap some results in a list, and some not.
-    wrapped = isinstance(result, list) and len(result) == 1
-    return f"assert {name}(*{arguments!r}) in {[result, *(result if wrapped else [])]!r}"
+    accepted = [result]
+    # APPS and TACO wrap only some of their results in a list, so both forms are accepted.
+    if isinstance(result, list) and len(result) == 1:
+        accepted.append(result[0])
+    return f"assert {name}(*{arguments!r}) in {accepted!r}"
 
 
 def _lines(value: Any) -> str:

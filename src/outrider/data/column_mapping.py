@@ -1,4 +1,4 @@
-"""What a table's columns mean, and what each row therefore asks and expects."""
+"""Detecting what a table's columns mean, and reading each row as an example."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,13 +17,16 @@ from outrider.rewards.notation import canonical
 from outrider.types import Messages
 
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
-ROWS_TO_JUDGE_BY = 500
+ROWS_TO_DETECT_DOMAIN = 500
 LONGEST_PROMPT = 2_000_000
-"""Characters, or about half a million tokens. A longer one is not even tokenised."""
+"""In characters, or about half a million tokens. A longer prompt is left out untokenised."""
 
 
 class RawExample(NamedTuple):
-    """A problem before any model has read it. The fields are those of `Problem`."""
+    """A problem before it is tokenised.
+
+    `source` and `number` name its table and row. The other fields are those of `Problem`.
+    """
 
     prompt: str | Messages
     answer: str | None
@@ -35,17 +38,19 @@ class RawExample(NamedTuple):
 
     @property
     def text(self) -> str:
+        """The prompt's text. For a chat, this is the user's messages."""
         return text_of(self.prompt)
 
 
 def text_of(prompt: str | Messages) -> str:
-    """Of a chat, what the user says."""
+    """Return a prompt's text. For a chat, this is the user's messages."""
     if isinstance(prompt, str):
         return prompt
     return "\n".join(message["content"] for message in prompt if message["role"] == "user")
 
 
 def prompt_of(value: Any) -> str | Messages | None:
+    """Return the text or chat messages in a cell, or None if it holds neither."""
     if isinstance(value, str) and not re.match(r"""\[\s*\{\s*["'](?:role|content)""", value):
         return value if value.strip() else None
     value = columns.structured(value.tolist() if hasattr(value, "tolist") else value)
@@ -57,6 +62,7 @@ def prompt_of(value: Any) -> str | Messages | None:
 
 
 def is_ignored(column: str, config: GradingConfig) -> bool:
+    """Return whether --ignore-columns names the column."""
     return column.strip().lower() in (name.lower() for name in config.ignore_columns)
 
 
@@ -65,6 +71,12 @@ def _characters(prompt: str | Messages) -> int:
 
 
 class ColumnMapping:
+    """Which of a table's columns hold the prompt, the answer, the options and the tests.
+
+    Columns that the config does not name are detected, and so is the `domain`, which selects the
+    built-in verifier. The domain is `own` when only the user's rewards grade.
+    """
+
     def __init__(self, table: Table, config: GradingConfig, needs_prompt: bool = True) -> None:
         self.table, self.config, self.needs_prompt = table, config, needs_prompt
         self.template, built_in = config.prompt_template, config.built_in
@@ -87,6 +99,7 @@ class ColumnMapping:
             self.form = choices.answer_form(table.name, [(a, o) for a, o in pairs if a])
 
     def describe(self) -> dict[str, str]:
+        """Return the columns in use, by role, for showing to the user."""
         used = {
             "prompt": self.template or " + ".join(filter(None, [self.context, self.prompt])),
             "template": ", ".join(
@@ -102,7 +115,7 @@ class ColumnMapping:
         return {key: value for key, value in used.items() if value}
 
     def read(self, number: int, row: Row) -> RawExample | str:
-        """The row's problem, or the reason why it has none."""
+        """Return the row's example, or the reason why the row is left out."""
         prompt = self._prompt(row)
         if prompt is None and self.needs_prompt:
             return f"with no text or chat in {self.prompt or 'a column of the template'}"
@@ -121,9 +134,10 @@ class ColumnMapping:
         if self.domain in ("math", "text"):
             checks = self._alternatives(number, row) if answer is None else None
             if checks:
-                answer, checks = (
-                    (checks[0], checks) if self.form == "any" else (", ".join(checks), None)
-                )
+                if self.form == "any":
+                    answer = checks[0]
+                else:
+                    answer, checks = ", ".join(checks), None
             if answer is None:
                 return f"with no readable answer in {self.answer}"
             if self.domain == "math" and (
@@ -139,7 +153,8 @@ class ColumnMapping:
             task = code_tasks.code_task(row, self.tests, text_of(prompt))
             if not task:
                 return f"with no readable tests in {', '.join(self.tests)}"
-            checks, prompt = task[0], extended(prompt, lambda question: question + task[1])
+            checks, addition = task
+            prompt = extended(prompt, lambda question: question + addition)
         elif self.domain == "gym":
             answer, checks = row["answer"], GymEntry.of(row)
         return RawExample(prompt, answer, row, self.domain, checks, self.table.name, number)
@@ -150,16 +165,17 @@ class ColumnMapping:
         if self.template:
             if not any(name in table.columns for name in PLACEHOLDER.findall(self.template)):
                 raise missing(table, "--prompt-template", "Write them as {column}.")
-            # Braces after a command or another group are LaTeX's.
+            # Refuse a placeholder that names no column. Braces that follow a command or another
+            # group are LaTeX, and are not checked.
             for name in re.findall(r"(?:^|[\s(:\"'])\{(\w{2,})\}", self.template):
                 find(table, (), name)
             return
-        in_verls_layout = "reward_model.ground_truth" in table.columns
-        flag = None if in_verls_layout or not self.needs_prompt else "--prompt-column"
+        is_verl_format = "reward_model.ground_truth" in table.columns
+        flag = None if is_verl_format or not self.needs_prompt else "--prompt-column"
         self.prompt = find(table, columns.PROMPT, named, flag, prompt_of)
         if self.prompt is None and self.needs_prompt:
             raise missing(table, "prompt", "Name it with --prompt-column or --prompt-template.")
-        context = None if named or in_verls_layout else find(table, columns.CONTEXT)
+        context = None if named or is_verl_format else find(table, columns.CONTEXT)
         self.context = context if context != self.prompt else None
 
     def _option_columns(self) -> list[str]:
@@ -181,7 +197,7 @@ class ColumnMapping:
         tiers = [*columns.ANSWER]
         if self.options:
             tiers.insert(2, ("correct",))
-            flag = None  # some sets give the letter and the index
+            flag = None  # some datasets give both the letter and the index, which differ as text
         if self.prompt and self.prompt.lower() == "messages":
             tiers.append(("messages",))
         return find(self.table, tiers, self.config.answer_column, flag, value)
@@ -189,9 +205,11 @@ class ColumnMapping:
     def _domain(self) -> str:
         if "gym_entry" in self.table.columns:
             return "gym"
-        rows = list(islice(self.table.rows.values(), ROWS_TO_JUDGE_BY))
-        if self.tests or any(map(self._options, rows)):
-            return "code" if self.tests else "choice"
+        rows = list(islice(self.table.rows.values(), ROWS_TO_DETECT_DOMAIN))
+        if self.tests:
+            return "code"
+        if any(map(self._options, rows)):
+            return "choice"
         cells = (cell(row, self.answer or "") for row in rows)
         firsts = (value[0] if isinstance(value, list) and value else value for value in cells)
         found = list(filter(None, map(references.reference_of, firsts)))
@@ -223,7 +241,7 @@ class ColumnMapping:
                 return (
                     f"{context} {question}" if question or self.context == "instruction" else None
                 )
-        if self.prompt and self.prompt.lower() == "messages" and _reply(prompt):
+        if self.prompt and self.prompt.lower() == "messages" and _final_reply(prompt):
             return prompt[:-1] or None  # type: ignore[index]
         return prompt
 
@@ -232,7 +250,7 @@ class ColumnMapping:
             return None
         value = cell(row, self.answer)
         return references.reference_of(
-            _reply(prompt_of(value)) if self.answer == self.prompt else value
+            _final_reply(prompt_of(value)) if self.answer == self.prompt else value
         )
 
     def _options(self, row: Row) -> choices.Options:
@@ -252,14 +270,17 @@ class ColumnMapping:
         return found
 
 
-def _reply(prompt: str | Messages | None) -> str | None:
-    """A conversation that was saved whole ends in its solution, which the model must not see."""
+def _final_reply(prompt: str | Messages | None) -> str | None:
+    """Return the content of a chat's last message if it is the assistant's, or else None.
+
+    A conversation that was saved complete ends in its solution, which the model must not see.
+    """
     ends_in_one = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
     return prompt[-1]["content"] if ends_in_one else None  # type: ignore[index]
 
 
 def extended(prompt: str | Messages, change: Callable[[str], str]) -> str | Messages:
-    """With `change` applied to the text, or to the user's last message."""
+    """Return the prompt with `change` applied to its text, or to the user's last message."""
     if isinstance(prompt, str):
         return change(prompt)
     last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=0)

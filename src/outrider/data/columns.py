@@ -1,4 +1,4 @@
-"""The field's usual column names, and how a column is found and read."""
+"""The column names that common datasets use, and how a column is found and read."""
 
 import ast
 import json
@@ -10,7 +10,8 @@ from outrider.data.files import Row
 from outrider.data.sources import Table
 from outrider.errors import InputError, did_you_mean
 
-# Within a tier, two columns that disagree are an ambiguity. A later tier is a last resort.
+# Column names in order of preference. A tier is used only if no earlier one matches, and two
+# columns of the same tier that disagree are ambiguous.
 Tiers = Sequence[Sequence[str]]
 PROMPT: Tiers = (
     ("prompt", "problem", "question", "input", "query"),
@@ -39,6 +40,7 @@ KNOWN = {
 
 
 def cell(row: Row, column: str) -> Any:
+    """Return a row's value in a column, or None. A dotted name reaches into nested fields."""
     if column in row:
         return row[column]
     value: Any = row
@@ -48,7 +50,7 @@ def cell(row: Row, column: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """A list or table that a sheet or a data set has stored as text."""
+    """Parse a list or dict that was stored as text. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for parse in json.loads, ast.literal_eval:
             try:
@@ -60,8 +62,9 @@ def structured(value: Any) -> Any:
 
 
 def matching(table: Table, names: Sequence[str]) -> list[str]:
-    usual = {column: column.strip().lower().replace(" ", "_") for column in table.columns}
-    return [column for name in names for column in table.columns if usual[column] == name]
+    """Return the columns with the given names, ignoring case and reading spaces as underscores."""
+    normalised = {column: column.strip().lower().replace(" ", "_") for column in table.columns}
+    return [column for name in names for column in table.columns if normalised[column] == name]
 
 
 def find(
@@ -71,7 +74,11 @@ def find(
     flag: str | None = None,
     read: Callable[[Any], Any] = lambda value: value,
 ) -> str | None:
-    """With a `flag`, columns of one tier must agree in what `read` makes of them."""
+    """Return the `named` column, or else the first match in the earliest tier, or None.
+
+    If `flag` is given, all matches in that tier must agree on the values that `read` returns.
+    Otherwise an InputError asks the user to choose a column with that flag.
+    """
     if named:
         if named not in table.columns:
             raise missing(table, named, did_you_mean(named, table.columns).strip())
@@ -89,5 +96,6 @@ def find(
 
 
 def missing(table: Table, what: str, advice: str) -> InputError:
+    """Return the error for a missing column, which lists the columns that the table has."""
     columns = ", ".join(table.columns)
     return InputError(f"{table.name} has no {what} column; it has {columns:.500}. {advice}".strip())

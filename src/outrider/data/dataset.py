@@ -1,4 +1,4 @@
-"""Sources, read into distinct problems, with an account of every row that was left out."""
+"""Loading data sources into distinct problems, with a record of every row that was left out."""
 
 import gc
 from collections import Counter, defaultdict
@@ -21,46 +21,59 @@ Notes = dict[tuple[str, str], list[int]]
 
 @dataclass
 class LoadedDataset:
+    """The examples of one or more tables, and the rows that were left out or flagged.
+
+    `layouts` holds the column mapping of each table, and `items` the examples that were kept.
+    """
+
     name: str
     layouts: list[ColumnMapping]
     items: list[RawExample] = field(default_factory=list)
     left_out: Notes = field(default_factory=lambda: defaultdict(list))
     flagged: Notes = field(default_factory=lambda: defaultdict(list))
 
-    def leave_out(self, item: RawExample, reason: str) -> None:
-        self.left_out[item.source, reason].append(item.number)
+    def leave_out(self, example: RawExample, reason: str) -> None:
+        """Record why an example was left out. This does not remove it from `items`."""
+        self.left_out[example.source, reason].append(example.number)
 
     def notes(self, most: int = ROWS_NAMED, verb: str = "left out") -> list[str]:
+        """Return a sentence for each source and reason, naming up to `most` of its rows."""
         return [
-            f"{source}: {done} {len(rows)} {'row' if len(rows) == 1 else 'rows'} {reason} "
+            f"{source}: {action} {len(rows)} {'row' if len(rows) == 1 else 'rows'} {reason} "
             f"({row_list(rows, most)})."
-            for done, notes in ((verb, self.left_out), ("flagged", self.flagged))
+            for action, notes in ((verb, self.left_out), ("flagged", self.flagged))
             for (source, reason), rows in notes.items()
         ]
 
     def caveats(self) -> list[str]:
-        """What a result on these problems leaves out, or counts although it is in doubt."""
+        """Return sentences for a report: how many rows it omits, or counts despite a flag."""
         counts = Counter[tuple[str, str]]()
-        for done, notes in ("left out", self.left_out), ("flagged, and counted", self.flagged):
+        for action, notes in ("left out", self.left_out), ("flagged, and counted", self.flagged):
             for (_, reason), rows in notes.items():
-                counts[done, reason] += len(rows)
+                counts[action, reason] += len(rows)
         return [
-            f"{count:,} {'row was' if count == 1 else 'rows were'} {done}: those {reason}."
-            for (done, reason), count in counts.items()
+            f"{count:,} {'row was' if count == 1 else 'rows were'} {action}: those {reason}."
+            for (action, reason), count in counts.items()
         ]
 
     def require_items(self) -> None:
+        """Raise InputError, with the reasons, if no example is left."""
         if not self.items:
             raise InputError(" ".join(["No problem is left.", *self.notes()]))
 
 
 def row_list(rows: list[int], most: int) -> str:
-    return ", ".join(map(str, rows[:most])) + ", ..." * (len(rows) > most)
+    """Format the first `most` row numbers, with an ellipsis if there are more."""
+    listed = ", ".join(map(str, rows[:most]))
+    return f"{listed}, ..." if len(rows) > most else listed
 
 
 @contextmanager
 def bulk_allocation() -> Iterator[None]:
-    """Rows hold no cycles, and looking for some would double the time of a large file."""
+    """Pause the cyclic garbage collector.
+
+    Rows hold no reference cycles, and looking for some would double the time to load a large file.
+    """
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -73,6 +86,7 @@ def bulk_allocation() -> Iterator[None]:
 def read_tables(
     sources: Sequence[Any], split: str, config: GradingConfig, *also: str | None
 ) -> list[Table]:
+    """Read the sources into tables. `also` names further columns that a header may hold."""
     named = (config.prompt_column, config.answer_column, config.tests_column, *also)
     known = columns.KNOWN | {name.lower() for name in named if name}
     with bulk_allocation():
@@ -80,7 +94,7 @@ def read_tables(
 
 
 def read_split(sources: Sequence[Any], split: str, config: GradingConfig) -> list[Table]:
-    """Without the rows whose `split` column names another."""
+    """Read the sources into tables, without the rows whose `split` column names another split."""
     return [_rows_of_split(table, split, config) for table in read_tables(sources, split, config)]
 
 
@@ -105,7 +119,10 @@ def _rows_of_split(table: Table, split: str, config: GradingConfig) -> Table:
 
 
 def read_training(sources: Sequence[Any], config: GradingConfig) -> LoadedDataset:
-    """All sources as one, without the tasks whose reward cannot be trusted."""
+    """Load all training sources as one dataset.
+
+    Code tasks whose reward cannot be trusted are left out, unless --code.keep-flagged is set.
+    """
     tables = read_split(sources, "train", config)
     return read_problems("data", tables, config, config.code.keep_flagged)
 
@@ -113,51 +130,68 @@ def read_training(sources: Sequence[Any], config: GradingConfig) -> LoadedDatase
 def read_problems(
     name: str, tables: list[Table], config: GradingConfig, keep_flagged: bool = True
 ) -> LoadedDataset:
+    """Turn tables into a dataset of distinct examples.
+
+    Code tasks with doubtful tests are flagged, or left out if `keep_flagged` is false.
+    """
     with bulk_allocation():
-        reading = LoadedDataset(name, [ColumnMapping(table, config) for table in tables])
-        for item in _distinct(reading, by_row=config.reward != [config.built_in]):
-            doubts = code_tasks.doubts(item.checks, item.text) if item.domain == "code" else ()
+        dataset = LoadedDataset(name, [ColumnMapping(table, config) for table in tables])
+        for example in _distinct(dataset, by_row=config.reward != [config.built_in]):
+            doubts = (
+                code_tasks.doubts(example.checks, example.text) if example.domain == "code" else ()
+            )
             if doubts and not keep_flagged:
-                reading.leave_out(item, f"{doubts[0]}, which --code.keep-flagged would keep")
+                dataset.leave_out(example, f"{doubts[0]}, which --code.keep-flagged would keep")
                 continue
-            reading.items.append(item)
+            dataset.items.append(example)
             for doubt in doubts:
-                reading.flagged[item.source, doubt].append(item.number)
-    return reading
+                dataset.flagged[example.source, doubt].append(example.number)
+    return dataset
 
 
-def _distinct(reading: LoadedDataset, by_row: bool) -> list[RawExample]:
+def _distinct(dataset: LoadedDataset, by_row: bool) -> list[RawExample]:
+    """Read every row, and return the examples without duplicates.
+
+    Examples with the same prompt and different answers are all left out. With `by_row`, examples
+    that differ in any column count as distinct.
+    """
     first: dict[str, RawExample] = {}
     copies: dict[str, list[RawExample]] = defaultdict(list)
-    for layout in reading.layouts:
-        for reason, numbers in layout.table.other_splits.items():
-            reading.left_out[layout.table.name, reason] += numbers
-        for number, row in layout.table.rows.items():
-            item = layout.read(number, row)
-            if isinstance(item, str):
-                reading.left_out[layout.table.name, item].append(number)
+    for mapping in dataset.layouts:
+        for reason, numbers in mapping.table.other_splits.items():
+            dataset.left_out[mapping.table.name, reason] += numbers
+        for number, row in mapping.table.rows.items():
+            example = mapping.read(number, row)
+            if isinstance(example, str):
+                dataset.left_out[mapping.table.name, example].append(number)
                 continue
-            text = item.prompt if isinstance(item.prompt, str) else repr(item.prompt)
+            text = example.prompt if isinstance(example.prompt, str) else repr(example.prompt)
             identity = " ".join(text.split())
-            if first.setdefault(identity, item) is not item:
-                copies[identity].append(item)
+            if first.setdefault(identity, example) is not example:
+                copies[identity].append(example)
     for identity, others in copies.items():
         original = first[identity]
-        if original.domain != "own" and not all(_agree(original.answer, o.answer) for o in others):
-            for item in first.pop(identity), *others:
-                reading.leave_out(item, "with one prompt and different answers")
+        if original.domain != "own" and not all(
+            _same_answer(original.answer, o.answer) for o in others
+        ):
+            for example in first.pop(identity), *others:
+                dataset.leave_out(example, "with one prompt and different answers")
             continue
-        for item in others:
-            # Tasks with one text may have other tests, and a user's reward may read any column.
-            apart = (by_row or item.domain == "code") and item.columns != original.columns
-            if not apart or first.setdefault(f"{identity}\0{item.columns}", item) is not item:
-                reading.leave_out(item, "repeating an earlier one")
-    for rows in reading.left_out.values():
+        for example in others:
+            # Code tasks with the same prompt may have different tests, and a user's reward may
+            # read any column.
+            apart = (by_row or example.domain == "code") and example.columns != original.columns
+            if (
+                not apart
+                or first.setdefault(f"{identity}\0{example.columns}", example) is not example
+            ):
+                dataset.leave_out(example, "repeating an earlier one")
+    for rows in dataset.left_out.values():
         rows.sort()
     return list(first.values())
 
 
-def _agree(a: str | None, b: str | None) -> bool:
+def _same_answer(a: str | None, b: str | None) -> bool:
     if a is None or b is None or canonical(a) == canonical(b):
         return (a is None) == (b is None)
     return bool(plainly_equal(tidy(a), tidy(b)) or plainly_equal(tidy(b), tidy(a)))

@@ -1,4 +1,8 @@
-"""The rows of a file, by the number that a user would look for: a line, a sheet's row, an index."""
+"""Reading rows from JSON, JSON Lines, Parquet, CSV and TSV files, which may be gzipped.
+
+Rows are keyed by the number that a user would look for: the line, the sheet's row, or the position
+from 1.
+"""
 
 import csv
 import gzip
@@ -22,17 +26,25 @@ Rows = dict[int, Row]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 MOST_TITLE_ROWS = 20
 MOST_EXPANSION, ALWAYS_UNPACKED = 100, 256 << 20
-"""Past so many bytes, a .gz file may unpack to so many times its size. Text takes 3 to 20."""
+"""Past ALWAYS_UNPACKED bytes, a .gz file may expand by at most MOST_EXPANSION times.
+
+Ordinary text expands by 3 to 20 times.
+"""
 DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 KEPT_AS_TEXT = re.compile(r'="(.*)"|\'([-+=\d][^\']*)', re.S)
 
 
 def format_of(path: Path) -> str:
+    """Return a file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_file(path: Path, split: str, known_columns: Collection[str]) -> Rows:
-    """`known_columns` tell a sheet's header from a title above it."""
+    """Read a file's rows.
+
+    `known_columns` are the lower-case names that tell a sheet's header from a title above it, and a
+    JSON row from an object that holds rows.
+    """
     if (suffix := format_of(path)) not in SUFFIXES:
         advice = "Save the sheet as CSV UTF-8." if suffix in (".xlsx", ".xls", ".ods") else ""
         raise InputError(f"{path}: the formats are {', '.join(SUFFIXES)}. {advice}".strip())
@@ -68,7 +80,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 class _Unpacked(io.RawIOBase):
-    """A gzip file's content, up to the limit on how far it may expand."""
+    """A stream of a gzip file's content, which fails if the content expands past the limit."""
 
     def __init__(self, packed: BinaryIO) -> None:
         self.packed, self.content = packed, gzip.GzipFile(fileobj=packed)
@@ -86,14 +98,15 @@ class _Unpacked(io.RawIOBase):
 
 
 def _json(path: Path, file: io.TextIOWrapper, split: str, known_columns: Collection[str]) -> Rows:
-    """The content decides, since many a .json holds lines and many a .jsonl an array."""
+    """Read JSON or JSON Lines. The content decides which, since the suffix is often wrong."""
     head: list[str] = []
     filled: list[str] = []
     while len(filled) < 2 and (line := file.readline()):
         head.append(line)
-        filled += [] if line.isspace() else [line]
+        if not line.isspace():
+            filled.append(line)
     if len(filled) == 2 and _is_object(filled[0]):
-        return _json_lines(path, chain(head, file))  # never the whole text at once
+        return _json_lines(path, chain(head, file))  # streamed, to save memory
     text = "".join([*head, file.read()])
     try:
         return _document(path, from_json(text), split, known_columns)
@@ -125,12 +138,14 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Rows:
 
 
 def _document(path: Path, value: Any, split: str, known_columns: Collection[str]) -> Rows:
+    """Find the rows in a JSON document: a list, one row, columns, named lists or rows by id."""
     if not isinstance(value, dict):
         return dict(enumerate(value if isinstance(value, list) else [value], 1))
-    if any(key.lower() in known_columns for key in value.keys() - {"test"}):  # a split, too
+    # `test` is the name of a split as well as of a column, so it does not mark a row.
+    if any(key.lower() in known_columns for key in value.keys() - {"test"}):
         if not all(isinstance(v, dict) and "0" in v for v in value.values()):
             return {1: value}
-        # What pandas writes by default: each column by row label.
+        # By default pandas writes each column as an object keyed by row label.
         labels = next(iter(value.values()))
         return dict(enumerate(({k: v.get(i) for k, v in value.items()} for i in labels), 1))
     lists = [
@@ -145,7 +160,7 @@ def _document(path: Path, value: Any, split: str, known_columns: Collection[str]
 
 
 def _sheet(path: Path, text: str, known_columns: Collection[str]) -> Rows:
-    """Every cell stays text, so 025 and 1/2 are what the user typed."""
+    """Read a CSV or TSV file. Every cell stays text, so 025 and 1/2 are what the user typed."""
     delimiter, header_row = _header(path, text, known_columns)
     records = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     rows: Rows = {}
@@ -165,7 +180,8 @@ def _sheet(path: Path, text: str, known_columns: Collection[str]) -> Rows:
                 if delimiter == ";":
                     _refuse_decimal_commas(path, number, names, cells, known_columns)
                 row = dict(zip(names, map(_as_typed, cells) if escapes else cells, strict=False))
-                if cells[0] != names[0] or list(row) != list(row.values()):  # a repeated header
+                repeats_header = cells[0] == names[0] and list(row) == list(row.values())
+                if not repeats_header:
                     rows[number] = row
     except csv.Error as error:
         raise InputError(f"{path}, row {number + 1}: a quote is misplaced ({error}).") from error
@@ -173,7 +189,10 @@ def _sheet(path: Path, text: str, known_columns: Collection[str]) -> Rows:
 
 
 def _header(path: Path, text: str, known_columns: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the row with the most known headings, or else the first that is filled."""
+    """Return the delimiter and the number of the header row.
+
+    The header is the row with the most known column names, or else the first that is not empty.
+    """
     candidates = []
     for delimiter in ",;\t" if format_of(path) == ".csv" else "\t":
         records = csv.reader(io.StringIO(text[: 1 << 16], newline=""), delimiter=delimiter)
@@ -186,8 +205,9 @@ def _header(path: Path, text: str, known_columns: Collection[str]) -> tuple[str,
 
 
 def _as_typed(cell: str) -> str:
+    """Remove the escape (`="..."` or a leading `'`) that keeps a spreadsheet's cell as text."""
     escaped = cell[:1] in "='" and KEPT_AS_TEXT.fullmatch(cell)
-    return escaped[1] or escaped[2] or "" if escaped else cell
+    return (escaped[1] or escaped[2] or "") if escaped else cell
 
 
 def _refuse_decimal_commas(

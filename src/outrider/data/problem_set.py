@@ -1,4 +1,4 @@
-"""Problems as one model reads them. Most of a large set are tokenised only when they are drawn."""
+"""A dataset's problems, tokenised for one model."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,35 +14,42 @@ from outrider.errors import InputError
 from outrider.types import Problem
 
 CHECKED_AT_LOAD = 4096
-"""So many of the longest prompts, and any other that might be too long."""
+"""How many of the longest prompts are tokenised at load, beside any that might be too long."""
 BYTES_PER_TURN = 256
-"""More than a chat template or an instruction adds to a message."""
+"""An upper bound on what a chat template or an instruction adds to a message."""
 
 
 class ProblemSet(Sequence[Problem]):
-    def __init__(self, reading: LoadedDataset, builder: PromptBuilder, context: int | None) -> None:
+    """A sequence of tokenised problems. Most of a large set are tokenised on first access.
+
+    Examples whose prompt has too many tokens, or none, are removed from `dataset` too.
+    """
+
+    def __init__(self, dataset: LoadedDataset, builder: PromptBuilder, context: int | None) -> None:
         self.builder = builder
-        limit = _longest_prompt(builder, context)
-        lengths = self._most_tokens(reading.items)
-        doubtful = lengths > (limit or np.inf)
-        doubtful[np.argsort(-lengths)[:CHECKED_AT_LOAD]] = True
-        checked = np.flatnonzero(doubtful).tolist()
+        limit = _prompt_limit(builder, context)
+        lengths = self._token_bounds(dataset.items)
+        needs_check = lengths > (limit or np.inf)
+        needs_check[np.argsort(-lengths)[:CHECKED_AT_LOAD]] = True
+        checked = np.flatnonzero(needs_check).tolist()
         built = dict(
-            zip(checked, builder.problems([reading.items[i] for i in checked]), strict=True)
+            zip(checked, builder.problems([dataset.items[i] for i in checked]), strict=True)
         )
         for index, problem in built.items():
             lengths[index] = length = len(problem.tokens)
             if not length:
-                reading.leave_out(reading.items[index], "of which the tokenizer makes no token")
+                dataset.leave_out(dataset.items[index], "of which the tokenizer makes no token")
             elif limit and length > limit:
                 reason = "the most that --max-prompt-tokens and the context allow"
-                reading.leave_out(reading.items[index], f"over {limit} tokens, {reason}")
+                dataset.leave_out(dataset.items[index], f"over {limit} tokens, {reason}")
         kept = np.flatnonzero((lengths > 0) & (lengths <= (limit or np.inf))).tolist()
-        self.items = reading.items = [reading.items[index] for index in kept]
-        reading.require_items()
-        self.built = {place: built[index] for place, index in enumerate(kept) if index in built}
+        self.items = dataset.items = [dataset.items[index] for index in kept]
+        dataset.require_items()
+        self.built = {
+            position: built[index] for position, index in enumerate(kept) if index in built
+        }
         self.longest = int(lengths[kept].max())
-        """No prompt has more tokens."""
+        """An upper bound on the number of tokens in a prompt."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -53,41 +60,48 @@ class ProblemSet(Sequence[Problem]):
     def __getitem__(self, index: slice) -> list[Problem]: ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         if index not in self.built:
             (self.built[index],) = self.builder.problems([self.items[index]])
         return self.built[index]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self[0].tokens.tobytes())  # which stands for the template
-        for item in self.items:
-            checks = getattr(item.checks, "job", item.checks)
-            digest.update(f"{item.prompt}\0{item.answer}\0{checks}\0".encode(errors="replace"))
+        """Return a hash of the prompts, answers and checks, and of the prompt format."""
+        # The first problem's tokens stand for the tokenizer and the chat template.
+        digest = hashlib.sha256(self[0].tokens.tobytes())
+        for example in self.items:
+            checks = getattr(example.checks, "job", example.checks)
+            digest.update(
+                f"{example.prompt}\0{example.answer}\0{checks}\0".encode(errors="replace")
+            )
         return digest.hexdigest()
 
     def columns_fingerprint(self) -> str:
-        return fingerprints.of_data([fingerprints.of_row(item.columns) for item in self.items])
+        """Return a hash of all columns of the rows, any of which a user's reward may read."""
+        return fingerprints.of_data(
+            [fingerprints.of_row(example.columns) for example in self.items]
+        )
 
-    def _most_tokens(self, items: list[RawExample]) -> Any:
-        """A token has at least one byte."""
-        bare = items[0]._replace(prompt="?") if items else None
-        frame = len(self.builder.render(bare).encode()) + BYTES_PER_TURN if bare else 0
+    def _token_bounds(self, examples: list[RawExample]) -> Any:
+        """Bound each prompt's token count by its size in bytes, as a token has at least one."""
+        bare = examples[0]._replace(prompt="?") if examples else None
+        overhead = len(self.builder.render(bare).encode()) + BYTES_PER_TURN if bare else 0
 
         def size(prompt: Any) -> int:
             if isinstance(prompt, str):
                 return len(prompt.encode(errors="replace"))
             return sum(size(message["content"]) + BYTES_PER_TURN for message in prompt)
 
-        def whole_size(item: RawExample) -> int:
-            if not (variables := self.builder.variables(item)):
-                return size(item.prompt)
-            # A template indents the tools' schemas, and explains them.
-            return size(item.prompt) + 4 * size(str(variables)) + 8 * BYTES_PER_TURN
+        def example_size(example: RawExample) -> int:
+            if not (variables := self.builder.variables(example)):
+                return size(example.prompt)
+            # A chat template indents the tools' schemas and adds text that explains them.
+            return size(example.prompt) + 4 * size(str(variables)) + 8 * BYTES_PER_TURN
 
-        return frame + np.fromiter(map(whole_size, items), np.int64, len(items))
+        return overhead + np.fromiter(map(example_size, examples), np.int64, len(examples))
 
 
-def _longest_prompt(builder: PromptBuilder, context: int | None) -> int | None:
+def _prompt_limit(builder: PromptBuilder, context: int | None) -> int | None:
     config = builder.config
     if context is None:
         return config.max_prompt_tokens

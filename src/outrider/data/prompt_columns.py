@@ -1,4 +1,4 @@
-"""Columns that TRL makes a part of the prompt, beside its text."""
+"""The columns that TRL adds to a prompt beside its text: media, tools and template arguments."""
 
 import math
 from collections.abc import Collection
@@ -17,6 +17,7 @@ PROMPT_COLUMNS = (*MEDIA_COLUMNS, *TEMPLATE_COLUMNS)
 
 
 def is_filled(cell: Any) -> bool:
+    """Return whether a cell holds anything but a blank, a null, NaN or an empty container."""
     if isinstance(cell, str):
         return cell.strip().lower() not in ("", "none", "null", "nan", "[]", "{}")
     if isinstance(cell, list | tuple | dict):
@@ -25,7 +26,7 @@ def is_filled(cell: Any) -> bool:
 
 
 def template_variables(row: Row, ignored: Collection[str]) -> dict[str, Any]:
-    """What a row's own columns give the chat template."""
+    """Return the chat template variables from a row's `tools` and `chat_template_kwargs`."""
     found = {}
     for name, kind in TEMPLATE_COLUMNS.items():
         if name in row and name not in ignored and is_filled(row[name]):
@@ -39,4 +40,5 @@ def template_variables(row: Row, ignored: Collection[str]) -> dict[str, Any]:
 
 
 def without(column: str) -> str:
+    """Return the sentence that tells the user how to ignore a column."""
     return f"To pose the problems without it, add --ignore-columns {column}."

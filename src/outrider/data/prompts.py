@@ -34,49 +34,62 @@ ASKS_FOR_CODE = re.compile(
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Turns examples into chat messages, prompt text and token ids.
+
+    Without a tokenizer it can still build messages and plain text.
+    """
+
     config: PromptConfig
     tokenizer: Any = None
 
     @property
     def templated(self) -> bool:
+        """Whether prompts go through the tokenizer's chat template."""
         return self.config.chat_template and bool(self.tokenizer and self.tokenizer.chat_template)
 
-    def problems(self, items: list[RawExample]) -> list[Problem]:
-        texts = list(map(self.render, items))
+    def problems(self, examples: list[RawExample]) -> list[Problem]:
+        """Render and tokenise the examples."""
+        texts = list(map(self.render, examples))
         return [
             Problem(
-                item.prompt,
-                item.answer,
+                example.prompt,
+                example.answer,
                 tokens,
-                dict(item.columns),
+                dict(example.columns),
                 opens_thinking=text.rstrip().endswith("<think>"),
-                domain=item.domain,
-                checks=item.checks,
+                domain=example.domain,
+                checks=example.checks,
             )
-            for item, text, tokens in zip(items, texts, self.encode(texts), strict=True)
+            for example, text, tokens in zip(examples, texts, self.encode(texts), strict=True)
         ]
 
-    def render(self, item: RawExample) -> str:
-        messages, variables = self.messages(item), self.variables(item)
+    def render(self, example: RawExample) -> str:
+        """Return the example's prompt as the text that the model reads."""
+        messages, variables = self.messages(example), self.variables(example)
         text = self.render_messages(messages, **variables)
         has_tools = self.tokenizer and variables.pop("tools", None)
         if has_tools and text == self.render_messages(messages, **variables):
             raise InputError(
-                f"{item.source}, row {item.number} has tools, and the model has no chat "
+                f"{example.source}, row {example.number} has tools, and the model has no chat "
                 f"template that shows them. {without('tools')}"
             )
         return text
 
-    def variables(self, item: RawExample) -> dict[str, Any]:
-        return template_variables(item.columns, self.config.ignore_columns)
+    def variables(self, example: RawExample) -> dict[str, Any]:
+        """Return the chat template variables, such as `tools`, that the example's row sets."""
+        return template_variables(example.columns, self.config.ignore_columns)
 
     def render_messages(self, messages: Messages, /, **variables: Any) -> str:
+        """Apply the chat template, or join the messages with blank lines if none is used.
+
+        The template treats a final assistant message as a prefill for the model to continue.
+        """
         if not self.templated:
             return "\n\n".join(message["content"] for message in messages)
         config, prefilled = self.config, messages[-1]["role"] == "assistant"
         template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
         options = {
-            "chat_template": _dated(template, config.template_date),
+            "chat_template": _with_fixed_date(template, config.template_date),
             **config.template_options,
         }
         if config.thinking is not None:
@@ -93,14 +106,16 @@ class PromptBuilder:
             raise InputError(f"The model's chat template refuses a prompt: {error}") from error
 
     def encode(self, texts: list[str]) -> list[Ints]:
+        """Tokenise rendered prompts."""
         if not texts:
             return []
         # A chat template writes its own BOS.
         encoded = self.tokenizer(texts, add_special_tokens=not self.templated, verbose=False)
         return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
 
-    def messages(self, item: RawExample) -> Messages:
-        config, prompt = self.config, item.prompt
+    def messages(self, example: RawExample) -> Messages:
+        """Return the example as a chat, with system prompt, few-shot turns and instruction."""
+        config, prompt = self.config, example.prompt
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         messages = [dict(message) for message in prompt]
@@ -112,25 +127,28 @@ class PromptBuilder:
         text = "\n".join(message["content"] for message in messages)
         instruction = config.instruction
         if instruction is None:
-            instruction = self._usual_instruction(item, text)
+            instruction = self._default_instruction(example, text)
         users = [message for message in messages if message["role"] == "user"]
         if instruction and instruction not in text and users:
             users[-1]["content"] += f"\n{instruction}"
         return messages
 
-    def _usual_instruction(self, item: RawExample, text: str) -> str | None:
-        if item.domain != "code":
-            return None if ASKS_FOR_AN_ANSWER.search(text) else INSTRUCTIONS.get(item.domain)
-        # A base model completes a stub as it stands.
-        completes = item.checks.stub and self.tokenizer and not self.templated
-        return None if completes or ASKS_FOR_CODE.search(text) else INSTRUCTIONS[item.checks.kind]
+    def _default_instruction(self, example: RawExample, text: str) -> str | None:
+        if example.domain != "code":
+            return None if ASKS_FOR_AN_ANSWER.search(text) else INSTRUCTIONS.get(example.domain)
+        # A base model continues a code stub directly, so no instruction may follow it.
+        completes = example.checks.stub and self.tokenizer and not self.templated
+        return (
+            None if completes or ASKS_FOR_CODE.search(text) else INSTRUCTIONS[example.checks.kind]
+        )
 
 
 @cache
-def _dated(template: str, day: date) -> str:
-    """The template with its clock stopped, or a resume on another day would change every prompt.
+def _with_fixed_date(template: str, day: date) -> str:
+    """Return the template with its date fixed to `day`.
 
-    transformers passes no function to a template, so a macro stands in for its `strftime_now`.
+    Otherwise a resume on another day would change every prompt. transformers passes no function to
+    a template, so a macro stands in for its `strftime_now`.
     """
     if "strftime_now" not in template:
         return template

@@ -1,4 +1,4 @@
-"""The reference answer in a cell."""
+"""Extracting the reference answer from a cell, and checking that it can be graded."""
 
 import math
 import re
@@ -16,12 +16,15 @@ MANGLED = re.compile(
     rf"|-?\d\.\d{{4,}}E\+\d\d",
     re.I,
 )
-"""What a spreadsheet makes of 1/2, or of a long number."""
+"""Matches the date that a spreadsheet makes of 1/2, or its rounding of a long number."""
 WORDY = re.compile(r"[^\\$^=]*[^\W\d_]{3}[^\\$^=]*")
 
 
 def reference_of(value: Any) -> str | None:
-    """Of a worked solution, the part that it marks as the result."""
+    """Return the reference answer in a cell as text, or None if there is none.
+
+    For a worked solution, this is the part that it marks as the result.
+    """
     if type(value) is not str:
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, list) and len(value) == 1:
@@ -44,7 +47,7 @@ def reference_of(value: Any) -> str | None:
 
 
 def unreadable_as_math(reference: str, from_sheet: bool) -> str | None:
-    """Why no response could ever match it."""
+    """Return the reason why no response could match this reference, or None if one could."""
     if reference.isdigit() and len(reference) < 100:
         return None
     if from_sheet and MANGLED.fullmatch(reference):
@@ -59,5 +62,6 @@ def unreadable_as_math(reference: str, from_sheet: bool) -> str | None:
 
 
 def mostly_words(references: list[str]) -> bool:
+    """Return whether over 80% of the references are words, and so should be graded as text."""
     words = [r for r in references if WORDY.fullmatch(r) and not r[0].isdigit() and len(r) < 100]
     return len(words) > 0.8 * len(references)

@@ -1,4 +1,4 @@
-"""Files of existing responses: rows of one's own, a benchmark's samples, TRL's and verl's dumps."""
+"""Reading existing responses: the user's own rows, a benchmark's samples, TRL and verl dumps."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,52 +25,72 @@ NOTHING = np.empty(0, np.int32)
 
 
 class Answered(NamedTuple):
+    """One row of a response file: its problem and the responses to it."""
+
     row: Row
     number: int
     item: RawExample | str
-    """The problem, or why there is none."""
+    """The problem, or the reason why the row has none."""
     texts: list[str]
     finished: list[bool]
     scores: list[Any] | None
 
 
-def unread_problem(item: RawExample) -> Problem:
-    """For grading text that came from elsewhere, and has no tokens."""
-    thinking = isinstance(item.prompt, str) and item.prompt.rstrip().endswith("<think>")
+def unread_problem(example: RawExample) -> Problem:
+    """Return the example as a `Problem` without tokens, for grading text from elsewhere."""
+    thinking = isinstance(example.prompt, str) and example.prompt.rstrip().endswith("<think>")
     return Problem(
-        item.prompt, item.answer, NOTHING, item.columns, thinking, item.domain, item.checks
+        example.prompt,
+        example.answer,
+        NOTHING,
+        example.columns,
+        thinking,
+        example.domain,
+        example.checks,
     )
 
 
 def text_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
+    """Return an `Attempt` for a response that is only text, with no token ids."""
     return Attempt(problem, Completion(NOTHING, NOTHING, NOTHING, finished), text)  # type: ignore[arg-type]
 
 
 class Problems:
-    """Where responses without an answer find theirs: by id, or by the text within their prompt."""
+    """The problems of --data, in which responses without a reference answer look theirs up."""
 
     def __init__(self, sources: list[Any], config: ResponsesConfig) -> None:
         self.tables = read_tables(sources, "test", config)
-        read = (
-            layout.read(number, row)
-            for layout in (ColumnMapping(table, config) for table in self.tables)
-            for number, row in layout.table.rows.items()
-        )
-        self.items = [item for item in read if isinstance(item, RawExample)]
+        self.items: list[RawExample] = []
+        for table in self.tables:
+            mapping = ColumnMapping(table, config)
+            read = (mapping.read(number, row) for number, row in table.rows.items())
+            self.items += [example for example in read if isinstance(example, RawExample)]
         self.by_text = Index(self.items)
         self.by_id: dict[tuple[str, str], RawExample | None] = {}
-        for item in self.items:
-            for key in _ids(item.columns):
-                self.by_id[key] = None if key in self.by_id else item  # shared, so of no use
+        for example in self.items:
+            for key in _ids(example.columns):
+                # An id that several problems share identifies none of them.
+                self.by_id[key] = None if key in self.by_id else example
 
     def find(self, row: Row, prompt: Any) -> RawExample | str:
+        """Return a row's problem, or the reason why there is none.
+
+        The longest problem that the prompt contains wins. Failing that, the row is matched by id.
+        """
         found = self.by_text.within(text_of(prompt)) if prompt else []
         by_id = (self.by_id.get(key) for key in _ids(row))
-        longest = max(found, key=lambda item: len(item.text), default=None)
+        longest = max(found, key=lambda example: len(example.text), default=None)
         return longest or next(filter(None, by_id), "that match no problem of --data")
 
 
 class ResponseTable:
+    """A table of responses. Iterating over it yields an `Answered` for each row.
+
+    The reference answers come from `problems`, or else from the table's own columns. Stored scores
+    are used if `score_column` is given, or if `may_trust_scores` is set and there is nothing to
+    grade against.
+    """
+
     def __init__(
         self,
         table: Table,
@@ -84,7 +104,7 @@ class ResponseTable:
         if not self.response:
             raise missing(table, "response", "Name it with --response-column.")
         self.prompt = find(table, columns.PROMPT, config.prompt_column)
-        # The response may be under a name that elsewhere holds the answer.
+        # Hide the response column, whose name (such as `solution`) could be taken for the answer's.
         rest = Table(table.name, table.rows, table.from_sheet)
         rest.columns = [column for column in table.columns if column != self.response]
         gradable = (
@@ -98,7 +118,7 @@ class ResponseTable:
         self.score = _score_column(table, score_column) if trusts else None
         if not (gradable or self.score):
             raise missing(table, "answer", "Name it with --answer-column, or give the --data.")
-        self.layout = (
+        self.mapping = (
             None if problems or self.score else ColumnMapping(rest, config, needs_prompt=False)
         )
 
@@ -107,19 +127,19 @@ class ResponseTable:
         last: tuple[Any, RawExample | str] = (None, "")
         for number, row in self._distinct_rows():
             texts = _texts(cell(row, self.response))
-            # A problem's responses mostly follow each other, and it is read once for them all.
+            # The responses to a problem are usually consecutive, so it is parsed once for them all.
             if (rest := {**row, self.response: None}) != last[0]:
-                last = rest, self._item(number, row)
-            reasons = _each(row.get("finish_reason"), len(texts))
+                last = rest, self._example(number, row)
+            reasons = _per_response(row.get("finish_reason"), len(texts))
             finished = [
                 reason != "length" and row.get("finished") is not False for reason in reasons
             ]
-            scores = _each(cell(row, self.score), len(texts)) if self.score else None
-            item = last[1] if texts else f"with no text in {self.response}"
-            yield Answered(row, number, item, texts, finished, scores)
+            scores = _per_response(cell(row, self.score), len(texts)) if self.score else None
+            example = last[1] if texts else f"with no text in {self.response}"
+            yield Answered(row, number, example, texts, finished, scores)
 
     def _distinct_rows(self) -> Iterator[tuple[int, Row]]:
-        """lm-evaluation-harness logs a response once for each filter that it is scored under."""
+        """Yield each response once, though lm-evaluation-harness logs it once per filter."""
         if not {"doc_id", "filter"} <= set(self.table.columns):
             yield from self.table.rows.items()
             return
@@ -135,24 +155,26 @@ class ResponseTable:
                     f"each apart with --split-by filter."
                 )
 
-    def _item(self, number: int, row: Row) -> RawExample | str:
-        if self.layout:
-            item = self.layout.read(number, row)
-            return (
-                item if isinstance(item, str) or item.prompt else item._replace(prompt=_name(row))
-            )
+    def _example(self, number: int, row: Row) -> RawExample | str:
+        if self.mapping:
+            example = self.mapping.read(number, row)
+            if isinstance(example, str) or example.prompt:
+                return example
+            return example._replace(prompt=_stand_in_prompt(row))
         prompt = prompt_of(cell(row, self.prompt)) if self.prompt else None
         if self.problems:
             return self.problems.find(row, prompt)
-        return RawExample(prompt or _name(row), None, row, "own", None, self.table.name, number)
+        return RawExample(
+            prompt or _stand_in_prompt(row), None, row, "own", None, self.table.name, number
+        )
 
 
 def _ids(row: Row) -> list[tuple[str, str]]:
     return [(name, str(row[name])) for name in IDS if row.get(name) is not None]
 
 
-def _name(row: Row) -> str:
-    """What stands for the prompt in a row that has none."""
+def _stand_in_prompt(row: Row) -> str:
+    """Return the row's id, which stands in for the prompt in a row that has none."""
     return next((f"{name} {value}" for name, value in _ids(row)), "")
 
 
@@ -164,7 +186,7 @@ def _texts(value: Any) -> list[str]:
     return [] if value is None or isinstance(value, dict) else [str(value)]
 
 
-def _each(value: Any, count: int) -> list[Any]:
+def _per_response(value: Any, count: int) -> list[Any]:
     if isinstance(value, list) and len(value) == count:
         return value
     return [value if count == 1 else None] * count
@@ -173,20 +195,21 @@ def _each(value: Any, count: int) -> list[Any]:
 def _score_column(table: Table, named: str | None) -> str:
     if column := find(table, SCORES, named):
         return column
-    # TRL has one for each reward function, under that function's name.
+    # TRL logs a column for each reward function, under that function's name.
     first = next(iter(table.rows.values()))
     numeric = [name for name, value in first.items() if isinstance(value, float)]
     rewards = [name for name in numeric if name != "advantage"] if "advantage" in first else []
     if len(rewards) != 1:
+        candidates = f": {' or '.join(rewards)}" if rewards else ""
         raise InputError(
             f"{table.name} has no answers. Give the problems with --data, or name the column that "
-            f"says what is correct with --score-column{': ' * bool(rewards)}{' or '.join(rewards)}."
+            f"says what is correct with --score-column{candidates}."
         )
     return rewards[0]
 
 
 class ScoreReader(Verifier):
-    """Gives responses the scores that they came with."""
+    """A verifier that gives each response the score that was stored with it."""
 
     def __init__(self, column: str, threshold: float | None) -> None:
         self.scores: dict[Completion, Any] = {}
@@ -198,6 +221,7 @@ class ScoreReader(Verifier):
         return self.rule.settle()
 
     def expect(self, attempts: list[Attempt], scores: list[Any]) -> None:
+        """Register the stored scores of attempts that `grade` will be called with."""
         self.scores.update(zip((attempt.completion for attempt in attempts), scores, strict=True))
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:

@@ -1,4 +1,4 @@
-"""Rows from wherever the user keeps them."""
+"""Reading tables of rows from files, folders, tasks, the Hub and in-memory datasets."""
 
 import glob
 import os
@@ -24,13 +24,15 @@ NOT_DATA = ("dataset_info.json", "dataset_infos.json", "metadata.json")
 
 @dataclass
 class Table:
+    """The rows of one file or dataset, by row number. `from_sheet` marks CSV and TSV files."""
+
     name: str
     rows: Rows
     from_sheet: bool = False
     label: str = ""
-    """A short name. The shards of one set share it."""
+    """A short name, which the shards of one dataset share."""
     other_splits: dict[str, list[int]] = field(default_factory=dict)
-    """The rows that were passed over for the split that they name, by reason."""
+    """The numbers of the rows that were dropped because they name another split, by reason."""
 
     def __post_init__(self) -> None:
         self.label = self.label or self.name
@@ -45,7 +47,7 @@ class Table:
 
     @cached_property
     def columns(self) -> list[str]:
-        """Nested ones as `outer.inner`."""
+        """The column names. A nested field is named `outer.inner`."""
         nested = (
             f"{name}.{inner}"
             for row in islice(self.rows.values(), 100)
@@ -59,7 +61,10 @@ class Table:
 def read_source(
     source: Any, split: str, config: GradingConfig, known_columns: Collection[str]
 ) -> list[Table]:
-    """`split` is taken where the source has several and names none."""
+    """Read one source into tables, one for each file.
+
+    `split` is used where the source has several splits and does not name one.
+    """
     if not isinstance(source, str):
         return [_from_memory(source, split)]
     if source.startswith("task:"):
@@ -96,6 +101,7 @@ def _from_file(path: Path, split: str, known_columns: Collection[str]) -> Table:
 
 
 def data_files(folder: Path) -> list[Path]:
+    """Return the data files under a folder, without metadata and hidden files."""
     return [
         path
         for path in sorted(folder.rglob("*"))
@@ -123,6 +129,7 @@ def _from_memory(rows: Any, split: str, name: str = "data", label: str = "") -> 
 
 
 def rows_in_memory(rows: Any, split: str, name: str = "data") -> Iterable[Any]:
+    """Return the rows of a list of dicts, a `Dataset`, or one split of a `DatasetDict`."""
     if type(rows).__name__ == "DatasetDict":
         rows = rows[_choose_split(name, list(rows), split)]
     if hasattr(rows, "to_list") and hasattr(rows, "features"):  # far faster than iterating
@@ -134,7 +141,9 @@ def rows_in_memory(rows: Any, split: str, name: str = "data") -> Iterable[Any]:
     return rows
 
 
-def _from_hub(source: str, name: str, subset: str | None, split: str | None, usual: str) -> Table:
+def _from_hub(
+    source: str, name: str, subset: str | None, split: str | None, default_split: str
+) -> Table:
     import datasets
 
     try:
@@ -144,4 +153,4 @@ def _from_hub(source: str, name: str, subset: str | None, split: str | None, usu
             f"{source} is no file, and as OWNER/NAME[/CONFIG][:SPLIT] on the Hub it fails: "
             f"{' '.join(str(error).split()):.300}"
         ) from error
-    return _from_memory(loaded, usual, source)
+    return _from_memory(loaded, default_split, source)

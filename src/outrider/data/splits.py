@@ -13,16 +13,16 @@ SPLIT_WORDS = {
     "test": r"test|eval|evaluation|(?:held|hold)[\W_]?out",
 }
 BENCHMARKS = re.compile(r"math[\W_]?500|aime|amc\d|gpqa|humaneval|olympiad|minerva|bench", re.I)
-"""A file with such a name beside others is likelier to be a test set than not."""
+"""Names of benchmarks. A file so named, among other files, is probably a test set."""
 MOST_LISTED = 20
 
 
 class NoTrainingSplit(InputError):
-    """All that a source holds is marked as held out."""
+    """Raised when everything in a source is marked as held out."""
 
 
 def splits_named(name: str) -> set[str]:
-    """The splits that a path or a label speaks of, as `Train`, `testset` and `gsm8kVal` do."""
+    """Return the splits that a path or label names, as `Train`, `testset` and `gsm8kVal` do."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     pattern = r"(?<![a-z])(?:{})(?:ing)?(?:s|set|data|split|mini)?(?![a-z])"
     found = {split for split, word in SPLIT_WORDS.items() if re.search(pattern.format(word), words)}
@@ -30,7 +30,10 @@ def splits_named(name: str) -> set[str]:
 
 
 def choose(source: str, names: Sequence[str], wanted: str, advice: str) -> list[str]:
-    """Those of the names that belong to the wanted split, `train` or `test`. Doubt is an error."""
+    """Return the names that belong to the wanted split, which is `train` or `test`.
+
+    If it is unclear which names are for training, this raises an InputError that ends in `advice`.
+    """
     splits = {name: splits_named(name) for name in names}
     training = [name for name in names if "train" in splits[name]]
     unmarked = [name for name in names if not splits[name]]
@@ -38,10 +41,10 @@ def choose(source: str, names: Sequence[str], wanted: str, advice: str) -> list[
     more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
     listed = ", ".join(name or "nothing" for name in names[:MOST_LISTED]) + more
 
-    doubt = bool(training and unmarked) or not set(training).isdisjoint(held_out)
+    ambiguous = bool(training and unmarked) or not set(training).isdisjoint(held_out)
     if wanted == "train" and unmarked and len(names) > 1:
-        doubt |= bool(held_out) or any(map(BENCHMARKS.search, unmarked))
-    if doubt:
+        ambiguous |= bool(held_out) or any(map(BENCHMARKS.search, unmarked))
+    if ambiguous:
         raise InputError(f"{source} leaves in doubt what is for training: {listed}. {advice}")
     if wanted == "train" and not (training or unmarked):
         raise NoTrainingSplit(f"{source} has nothing that is for training: {listed}. {advice}")
@@ -53,6 +56,6 @@ def choose(source: str, names: Sequence[str], wanted: str, advice: str) -> list[
 
 
 def files_of_split(folder: Path, files: Sequence[Path], wanted: str) -> list[Path]:
-    """By their paths within the folder."""
+    """Return the files of the wanted split, going by their paths relative to `folder`."""
     names = [str(file.relative_to(folder)) for file in files]
     return [folder / name for name in choose(str(folder), names, wanted, "Name the files to use.")]

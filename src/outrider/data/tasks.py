@@ -1,4 +1,4 @@
-"""`task:NAME[:SPLIT][,OPTION=VALUE...]`: Outrider's own problems, or reasoning-gym's."""
+"""Data sources of the form `task:NAME[:SPLIT][,OPTION=VALUE...]`: built in or reasoning-gym's."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ from outrider.lab import countdown, splits, sums, word_problems
 
 
 class Task(NamedTuple):
+    """A built-in task: the function that generates a split's rows, and the splits that it has."""
+
     rows: Callable[[str], list[Row]]
     splits: tuple[str, ...]
     defaults: dict[str, Any]
-    """Settings of the run that the task needs. The user's own win."""
+    """The settings that the task needs. The user's own settings override them."""
 
 
 LAB = {"instruction": "", "max_new_tokens": 20}
@@ -27,7 +29,7 @@ TASKS = {
 
 
 def read_task(source: str, default_split: str, config: GradingConfig) -> tuple[str, list[Row]]:
-    """Its name in full, and its rows."""
+    """Return a task's full name, with its split and options, and its rows."""
     name, split, options = _parse(source)
     known = TASKS[name].splits if name in TASKS else tuple(splits.SIZES)
     if (split := split or default_split) not in known:
@@ -47,6 +49,7 @@ def read_task(source: str, default_split: str, config: GradingConfig) -> tuple[s
 
 
 def task_defaults(data: Any) -> dict[str, Any]:
+    """Return the default settings of the tasks in `data`, on which all sources must agree."""
     sources = data if isinstance(data, list | tuple) else [data]
     names = {_parse(s)[0] if isinstance(s, str) and s[:5] == "task:" else None for s in sources}
     wanted = [TASKS[name].defaults if name in TASKS else {} for name in names]
