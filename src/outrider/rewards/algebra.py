@@ -1,4 +1,4 @@
-"""Equivalence that takes algebra: math-verify, held to stricter rules. Runs in a worker only."""
+"""Symbolic comparison of answers, by math-verify with stricter rules. It runs only in a worker."""
 
 import logging
 import re
@@ -20,6 +20,7 @@ REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
 
 
 def equivalent(reference: str, answer: str) -> bool:
+    """Return whether two LaTeX answers are mathematically equal."""
     bases = BASE.findall(reference), BASE.findall(answer)
     if all(bases) and bases[0] != bases[1]:
         return False
@@ -32,7 +33,11 @@ def equivalent(reference: str, answer: str) -> bool:
 
 
 def error_class(answer: str) -> str | None:
-    """A form that equal answers share, found for each alone so that classing a group is linear."""
+    """Return a canonical form that equal answers share, or None if the answer does not parse.
+
+    It depends on one answer alone, so grouping answers takes linear time and no pairwise
+    comparison.
+    """
     given = _parse(answer)
     if not isinstance(given, sympy.Expr) or given.is_Matrix:
         return None if given is None else str(given)
@@ -51,17 +56,18 @@ def _parse(text: str) -> Any:
 
 
 def _as_fraction(match: re.Match[str]) -> str:
-    whole, fixed, period = match.groups()
-    numerator = int(whole + fixed + period) - int(whole + fixed or 0)
+    integer, fixed, period = match.groups()
+    numerator = int(integer + fixed + period) - int(integer + fixed or 0)
     return f"\\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
 
 
 def _comparable(expected: Any, given: Any) -> bool:
-    """math-verify reads any equation as its right side, so x² − 5x + 6 = 0 would pass for 0."""
+    """Rule out the pairs that math-verify would wrongly accept because of how it reads them."""
+    # math-verify reads any equation as its right side, so x² − 5x + 6 = 0 would pass for 0.
     if isinstance(given, sympy.Eq) and isinstance(expected, sympy.Expr):
         if given.lhs.free_symbols:
             return given.lhs.is_Symbol or given.lhs.is_Function
-        return bool(abs(sympy.N(given.lhs - given.rhs)) < 1e-9)  # a calculation, if it is true
+        return bool(abs(sympy.N(given.lhs - given.rhs)) < 1e-9)  # a calculation must be true
     # It also reads a list as a set. A root that the reference lists twice counts twice.
     listed = [getattr(each, "_unsorted_args", ()) for each in (expected, given)]
     if len(set(listed[0])) < len(listed[0]):
@@ -70,7 +76,10 @@ def _comparable(expected: Any, given: Any) -> bool:
 
 
 def _differ_numerically(expected: Any, given: Any) -> bool:
-    """math-verify's tolerance is absolute, so all tiny numbers would pass for one another."""
+    """Return whether two numbers differ by more than a relative tolerance.
+
+    math-verify's tolerance is absolute, so all tiny numbers would pass for one another.
+    """
     if not all(isinstance(x, sympy.Expr) and x.is_number for x in (expected, given)):
         return False
     if expected.has(sympy.UnevaluatedExpr) or given.has(sympy.UnevaluatedExpr):  # a percentage

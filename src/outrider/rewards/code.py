@@ -1,4 +1,4 @@
-"""1 for code that passes all of a task's tests."""
+"""The verifier for code tasks, which runs a response's code against tests in the sandbox."""
 
 import ast
 import re
@@ -33,13 +33,17 @@ PYTEST_IMPORTS = (
 
 
 def final_code(text: str, tests: CodeTests, finished: bool = True) -> str | None:
-    """The last block that defines what the tests call, else the last block, else the whole text."""
+    """Return the code of a response, or None if it has none.
+
+    This is the last Python block that defines what the tests call, or else the last Python block. A
+    finished response without fences counts as code if it looks like Python.
+    """
     blocks = [block.text for block in fenced_blocks(text) if block.language in PYTHON]
     if blocks:
         return next((block for block in reversed(blocks) if tests.defined_in(block)), blocks[-1])
     if not finished or not text.strip() or "```" in text:
         return None
-    # Prose is no answer, and not a syntax error.
+    # Prose should be graded as having no answer, and not as code with a syntax error.
     with warnings.catch_warnings(action="ignore"):
         try:
             statements = ast.parse(_sources(text[:LONGEST_CODE], tests)[-1]).body
@@ -49,13 +53,23 @@ def final_code(text: str, tests: CodeTests, finished: bool = True) -> str | None
 
 
 def _sources(code: str, tests: CodeTests) -> list[str]:
-    """A task's stub brings its imports and helpers, and a bare body goes on where it ends."""
+    """Return the sources to run, in order.
+
+    A bare function body is appended to the task's stub. Other code runs after the task's setup,
+    which brings the stub's imports and helpers.
+    """
     if tests.stub and not tests.defined_in(code) and code.lstrip("\n")[:1].isspace():
         return [f"{tests.stub.rstrip()}\n{code}"]
     return [tests.setup, textwrap.dedent(code)]
 
 
 class CodeVerifier(BuiltIn):
+    """Gives 1 to code that passes all of a task's tests.
+
+    Other code gets 0 or, with --code.partial-credit, the number of hidden tests that it passes over
+    the number of all tests.
+    """
+
     def __init__(self, config: CodeConfig, workers: int | None = None) -> None:
         super().__init__()
         self.partial_credit, self.sandbox = config.partial_credit, Sandbox(config, workers)

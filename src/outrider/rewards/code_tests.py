@@ -15,19 +15,22 @@ PREPARATIONS = (*DEFINITIONS, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAss
 
 @dataclass(frozen=True, eq=False)
 class CodeTests:
+    """The tests of one code task, and what they require of a response's code."""
+
     kind: Literal["function", "stdin", "pytest"]
     job: dict[str, Any]
-    """The arguments of the judge's method for that kind."""
+    """The arguments for the sandbox judge's method that runs this kind of test."""
     count: int
     visible: frozenset[int] = frozenset()
-    """The tests that the prompt gives away."""
+    """The indices of the tests that the prompt shows."""
     names: tuple[str, ...] = ()
-    """What the code must define."""
+    """The names that the code must define."""
     stub: str = ""
     """The code that the prompt asks to have completed."""
     setup: str = ""
 
     def defined_in(self, code: str) -> bool:
+        """Return whether the code seems to define all of `names`, or to read stdin if it must."""
         if self.kind == "stdin":
             return bool(re.search(r"\b(?:input|stdin)\b|\b(?:open|read)\(0", code))
         patterns = (rf"^[ \t]*(?:(?:async )?def|class) {n}\b|^{n} *=" for n in self.names)
@@ -35,7 +38,8 @@ class CodeTests:
 
 
 def parsed(source: str) -> ast.Module | None:
-    with warnings.catch_warnings(action="ignore"):  # data sets are full of "\d"
+    """Parse Python source, or return None if it is not valid."""
+    with warnings.catch_warnings(action="ignore"):  # datasets are full of bad escapes like "\d"
         try:
             return ast.parse(source)
         except (SyntaxError, ValueError, RecursionError):
@@ -43,11 +47,12 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def stdin_tests(pairs: list[tuple[str, str]], statement: str) -> CodeTests:
-    """The statement says how exact the output must be."""
-    shown = f" {' '.join(statement.split())} "
-    visible = (
-        i for i, pair in enumerate(pairs) if all(f" {' '.join(x.split())} " in shown for x in pair)
-    )
+    """Build tests from (input, output) pairs.
+
+    The problem's statement sets the tolerance for numbers, and whether letter case matters.
+    """
+    shown = _spaced(statement)
+    visible = (i for i, pair in enumerate(pairs) if all(_spaced(text) in shown for text in pair))
     error = re.search(
         r"(?:absolute|relative) error[^.]{0,60}?(?:10\s*\^?\s*\{?\s*|1e)[-−]\s*(\d+)", shown
     )
@@ -62,13 +67,16 @@ def stdin_tests(pairs: list[tuple[str, str]], statement: str) -> CodeTests:
 def python_tests(
     source: str, prompt: str, entry_point: str = "", setup: str = "", solution: str = ""
 ) -> CodeTests | None:
-    """From asserts, a `check(candidate)` function, or a pytest or unittest file."""
+    """Build tests from asserts, a `check(candidate)` function, or a pytest or unittest file.
+
+    Returns None if the source does not parse or tests nothing.
+    """
     stub = prompt if _defines_something(prompt) else ""
     setup = "\n".join(filter(None, [stub, setup]))
     tree, prepared = parsed(source), parsed(setup)
     if tree is None or prepared is None:
         return None
-    wanted = _wanted(tree, prepared, parsed(solution), entry_point)
+    wanted = _required_names(tree, prepared, parsed(solution), entry_point)
     if _is_pytest(tree):
         count = sum(
             isinstance(n, DEFINITIONS) and n.name.startswith("test") for n in ast.walk(tree)
@@ -81,7 +89,7 @@ def python_tests(
     check = next(
         (n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name == "check"), None
     )
-    if check and "check" not in _read([n for n in tree.body if n is not check]):
+    if check and "check" not in _names_read([n for n in tree.body if n is not check]):
         names["__candidate__"] = entry_point or next(reversed(_defined(prepared.body)), "")
         tree.body += ast.parse("check(__candidate__)").body
     subjects = {*names, *(a.arg for a in check.args.args)} if check else {*names}
@@ -90,7 +98,9 @@ def python_tests(
         return None
     shown = _squeezed(prompt)
     visible = (i for i, test in enumerate(tests) if _is_shown(test, subjects, shown))
-    modules = sorted((_read([tree]) & sys.stdlib_module_names) - _bound(tree) - names.keys())
+    modules = sorted(
+        (_names_read([tree]) & sys.stdlib_module_names) - _names_bound(tree) - names.keys()
+    )
     job = {
         "names": names,
         "setup": "".join(f"import {module}\n" for module in modules) + setup,
@@ -107,47 +117,57 @@ def _defines_something(text: str) -> bool:
 
 
 def _is_pytest(tree: ast.Module) -> bool:
-    """Tests that nothing in the file calls."""
+    """Return whether the file defines tests that it never calls, and so needs a test runner."""
     tests = {name for name in _defined(tree.body) if name.lower().startswith("test")}
-    return bool(tests - _read([tree])) and "check" not in _defined(tree.body)
+    return bool(tests - _names_read([tree])) and "check" not in _defined(tree.body)
 
 
-def _wanted(
+def _required_names(
     tests: ast.Module, setup: ast.Module, solution: ast.Module | None, entry_point: str
 ) -> list[str]:
-    """Only these are taken from a response, so it cannot replace `abs` or the task's helpers."""
-    free = _read([tests]) - _bound(tests)
+    """Return the names that a response must define.
+
+    Only these are taken from a response, so it cannot replace `abs` or the task's helpers.
+    """
+    free = _names_read([tests]) - _names_bound(tests)
     solved = set(_defined(solution.body)) if solution else set()
     stubs = {entry_point} if entry_point else set(_defined(setup.body)[-1:])
-    ordinary = {*dir(builtins), *sys.stdlib_module_names, *_bound(setup), "__file__"}
-    wanted = free - ordinary | free & (solved - _bound(setup) | stubs)
-    if not wanted and (first := tests.body[0] if tests.body else None):
+    ordinary = {*dir(builtins), *sys.stdlib_module_names, *_names_bound(setup), "__file__"}
+    wanted = (free - ordinary) | (free & ((solved - _names_bound(setup)) | stubs))
+    if not wanted and tests.body and isinstance(first := tests.body[0], ast.Assert):
         # `assert sum(10, 15) == 6` asks for a function that hides a built-in.
         calls = (n.func for n in ast.walk(first) if isinstance(n, ast.Call))
         called = [call.id for call in calls if isinstance(call, ast.Name)]
-        wanted = set(called[-1:]) if isinstance(first, ast.Assert) else set()
+        wanted = set(called[-1:])
     return sorted(wanted)
 
 
 def _mark_tests(parent: ast.Module | ast.FunctionDef, subjects: set[str]) -> list[ast.stmt]:
     """Wrap each statement that tests something in `with __test__(number)`."""
     tests: list[ast.stmt] = []
-    for place, statement in enumerate(parent.body):
+    for index, statement in enumerate(parent.body):
         asserts = any(isinstance(node, ast.Assert) for node in ast.walk(statement))
-        read = _read([statement])
+        read = _names_read([statement])
         acts = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-        if not isinstance(statement, PREPARATIONS) and ((asserts and read) or (acts and read)):
+        is_test = asserts or (acts and "print" not in read)
+        if is_test and read and not isinstance(statement, PREPARATIONS):
             marker = ast.parse(f"__test__({len(tests)})", mode="eval").body
-            if asserts or not read & {"print"}:
-                parent.body[place] = ast.With([ast.withitem(marker)], [statement])
-                tests.append(statement)
-    return tests if _read([parent]) & subjects else []
+            parent.body[index] = ast.With([ast.withitem(marker)], [statement])
+            tests.append(statement)
+    return tests if _names_read([parent]) & subjects else []
 
 
 def _is_shown(test: ast.stmt, subjects: set[str], shown: str) -> bool:
-    calls = [n for n in ast.walk(test) if isinstance(n, ast.Call) and _read([n.func]) & subjects]
+    """Return whether the prompt shows the arguments of every call that the test makes."""
+    calls = [
+        n for n in ast.walk(test) if isinstance(n, ast.Call) and _names_read([n.func]) & subjects
+    ]
     arguments = (",".join(ast.unparse(a) for a in call.args) for call in calls)
     return bool(calls) and all(f"({_squeezed(each)})" in shown for each in arguments)
+
+
+def _spaced(text: str) -> str:
+    return f" {' '.join(text.split())} "
 
 
 def _squeezed(text: str) -> str:
@@ -158,12 +178,12 @@ def _defined(statements: Iterable[ast.stmt]) -> list[str]:
     return [statement.name for statement in statements if isinstance(statement, DEFINITIONS)]
 
 
-def _read(trees: Iterable[ast.AST]) -> set[str]:
+def _names_read(trees: Iterable[ast.AST]) -> set[str]:
     nodes = (node for tree in trees for node in ast.walk(tree))
     return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
 
 
-def _bound(tree: ast.AST) -> set[str]:
+def _names_bound(tree: ast.AST) -> set[str]:
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):

@@ -23,7 +23,7 @@ from outrider.rewards.verifier import Attempt, BuiltIn, Grade, Pending, Verifier
 from outrider.types import Verdict
 
 REVISION = 1
-"""Of the built-in verifiers. Raise it when a verdict may change, so that none is reused."""
+"""The version of the built-in verifiers. Raise it when a verdict may change, so none is reused."""
 VERIFIERS: dict[str, Callable[[GradingConfig], BuiltIn]] = {
     "math": lambda config: MathVerifier(workers=config.grading_workers),
     "choice": lambda config: ChoiceVerifier(),
@@ -35,6 +35,8 @@ VERIFIERS: dict[str, Callable[[GradingConfig], BuiltIn]] = {
 
 
 class ByDomain(BuiltIn):
+    """Passes each attempt to the built-in verifier for its problem's domain."""
+
     def __init__(self, config: GradingConfig, domains: Collection[str]) -> None:
         super().__init__()
         self.verifiers = {domain: VERIFIERS[domain](config) for domain in domains}
@@ -48,7 +50,11 @@ class ByDomain(BuiltIn):
 
 
 class Rewards(Verifier):
-    """All of a run's rewards: their weighted sum, and the verdict that `rule` takes from them."""
+    """All of a run's rewards as one verifier.
+
+    A response's reward is the weighted sum of the rewards that apply to it, and `rule` decides its
+    verdict.
+    """
 
     def __init__(
         self,
@@ -74,27 +80,29 @@ class Rewards(Verifier):
             "reward_weights": self.weights,
             "verdict_from": self.rule.named,
             "verdict_threshold": threshold,
-            "reward_code": distributed.once(self._code)(),
+            "reward_code": distributed.once(self._code_fingerprints)(),
         }
-        """Everything that decides a grade, beside the problem and the response."""
+        """Everything that decides a grade, apart from the problem and the response."""
         if self.built_in:
             self.conditions["verifier_revision"] = REVISION
         if self.built_in and {"code", "gym"} & set(domains):
             limits = {"seconds", "memory_mb", "output_mb", "partial_credit", "python"}
             self.conditions["code"] = config.code.model_dump(include=limits)
         self.fingerprint = fingerprints.of_data(self.conditions)
-        # One loop for the whole run, since clients that a function keeps are bound to their loop.
+        # One event loop serves the whole run, since a client that an async reward keeps between
+        # calls is bound to its loop.
         self.loop: asyncio.AbstractEventLoop | None = None
         if any(function and function.is_async for function in functions):
             self.loop = asyncio.new_event_loop()
             threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     @classmethod
-    def for_items(cls, config: GradingConfig, items: Sequence[Any]) -> "Rewards":
-        columns = set(chain.from_iterable(item.columns for item in items))
-        if any(item.answer is not None for item in items):
+    def for_items(cls, config: GradingConfig, examples: Sequence[Any]) -> "Rewards":
+        """Build the rewards for the domains and the columns that these examples have."""
+        columns = set(chain.from_iterable(example.columns for example in examples))
+        if any(example.answer is not None for example in examples):
             columns.add("answer")
-        return cls(config, {item.domain for item in items}, columns)
+        return cls(config, {example.domain for example in examples}, columns)
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
         if self.built_in:
@@ -102,14 +110,14 @@ class Rewards(Verifier):
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         running: dict[int, Future[Any]] = {
-            place: asyncio.run_coroutine_threadsafe(grader.grade_async(attempts), self.loop)
-            for place, grader in enumerate(self.graders)
+            index: asyncio.run_coroutine_threadsafe(grader.grade_async(attempts), self.loop)
+            for index, grader in enumerate(self.graders)
             if self.loop and getattr(grader, "is_async", False)
         }
         try:
             columns = [
-                running[place].result() if place in running else grader.grade(attempts)
-                for place, grader in enumerate(self.graders)
+                running[index].result() if index in running else grader.grade(attempts)
+                for index, grader in enumerate(self.graders)
             ]
         finally:
             for future in running.values():
@@ -119,6 +127,7 @@ class Rewards(Verifier):
         return [self._total(grades) for grades in zip(*columns, strict=True)]
 
     def refuse_text_alone(self) -> None:
+        """Raise InputError if a reward needs token ids, which responses from text do not have."""
         for function in self.functions.values():
             function.refuse_text_alone()
 
@@ -133,18 +142,16 @@ class Rewards(Verifier):
         if self.loop:
             self.loop.call_soon_threadsafe(self.loop.stop)
 
-    def _code(self) -> dict[str, str]:
+    def _code_fingerprints(self) -> dict[str, str]:
         return {name: function.fingerprint.value for name, function in self.functions.items()}
 
     def _total(self, grades: Sequence[Grade | None]) -> Grade:
-        applicable = [
-            each for each in zip(grades, self.names, self.weights, strict=True) if each[0]
-        ]
-        if not applicable:
+        if not any(grades):
             return Grade(math.nan, Verdict("unscored"))
         total, extras = 0.0, {}
-        for grade, name, weight in applicable:
-            assert grade
+        for grade, name, weight in zip(grades, self.names, self.weights, strict=True):
+            if not grade:
+                continue
             total += weight * grade.reward if weight else 0.0
             if len(grades) > 1:
                 extras[str(name)] = grade.reward

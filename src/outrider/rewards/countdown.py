@@ -11,14 +11,18 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 
 
 def step_result(a: int, sign: str, b: int) -> int | None:
+    """Return the result of one step, or None unless it is an integer from 0 to LARGEST_RESULT."""
     if sign == "/" and (b == 0 or a % b):
         return None
     result = OPERATIONS[sign](a, b)
     return result if 0 <= result <= LARGEST_RESULT else None
 
 
-def judge_steps(numbers: Sequence[int], target: int, response: str) -> Verdict:
-    """Every step is checked: the right value by other numbers or false arithmetic is wrong."""
+def verify_steps(numbers: Sequence[int], target: int, response: str) -> Verdict:
+    """Return the verdict on a response that consists of steps such as `3 + 4 = 7`.
+
+    Every step is checked, so reaching the target with other numbers or false arithmetic is wrong.
+    """
     left, words = [str(number) for number in numbers], response.split()
     if len(words) != 5 * (len(numbers) - 1):
         return Verdict("no_answer", "no answer")
@@ -26,7 +30,7 @@ def judge_steps(numbers: Sequence[int], target: int, response: str) -> Verdict:
         a, sign, b, equals, result = words[start : start + 5]
         if sign not in OPERATIONS or equals != "=":
             return Verdict("no_answer", "no answer")
-        if a not in left or left.count(b) <= (a == b):
+        if a not in left or left.count(b) < (2 if a == b else 1):
             return Verdict("wrong", "unavailable number")
         if not result.isdigit() or result != str(step_result(int(a), sign, int(b))):
             return Verdict("wrong", f"false {a} {sign} {b}")
@@ -36,7 +40,9 @@ def judge_steps(numbers: Sequence[int], target: int, response: str) -> Verdict:
 
 
 class CountdownVerifier(BuiltIn):
+    """Gives 1 to valid steps that use all the numbers and reach the target, and 0 otherwise."""
+
     def start(self, attempt: Attempt) -> Grade:
         columns = attempt.problem.columns
-        verdict = judge_steps(columns["numbers"], columns["answer"], attempt.text)
+        verdict = verify_steps(columns["numbers"], columns["answer"], attempt.text)
         return Grade(float(verdict.correct), verdict)

@@ -1,4 +1,4 @@
-"""Markdown's fenced blocks."""
+"""Finding the fenced code blocks in Markdown."""
 
 import re
 from typing import NamedTuple
@@ -7,12 +7,14 @@ FENCE = re.compile(r"```+[ \t]*([\w+-]*)[ \t]*\r?\n|```+")
 
 
 class Block(NamedTuple):
+    """A fenced block: its language tag in lower case, which may be empty, and its content."""
+
     language: str
     text: str
 
 
 def fenced_blocks(text: str) -> list[Block]:
-    """Closed blocks only. A fence in the middle of a line of a block belongs to that block."""
+    """Return the closed blocks. A fence in the middle of a block's line is part of its content."""
     blocks, opening = [], None
     for fence in FENCE.finditer(text):
         if opening is None:

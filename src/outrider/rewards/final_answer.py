@@ -1,4 +1,4 @@
-"""What a response's final answer is. docs/rewards.md states the rule."""
+"""Extracting a response's final answer. docs/rewards.md states the rules."""
 
 import re
 from collections.abc import Callable
@@ -20,13 +20,15 @@ JOINS_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\],;]|\\q?quad|\b(?:and|or)\b|\\tex
 
 
 class Box(NamedTuple):
+    """The content of a LaTeX box, and the span of the whole box in the text."""
+
     content: str
     start: int
     end: int
 
 
 def boxes(text: str) -> list[Box]:
-    """The innermost complete, non-empty boxes, so that one left open hides no later one."""
+    """Return the innermost closed, non-empty boxes. A box that is left open hides no later one."""
     found, depth, opening = [], 0, None
     for match in BOX_OR_BRACE.finditer(text):
         if len(match[0]) > 2:
@@ -41,31 +43,43 @@ def boxes(text: str) -> list[Box]:
 
 
 def after_thinking(response: str, opens_thinking: bool = False) -> str:
+    """Return the text after the last `</think>`, up to any new `<think>`.
+
+    `opens_thinking` means that the prompt ended in `<think>`, so a response that never closes it
+    has no such text.
+    """
     _, closed, text = response.rpartition("</think>")
     return "" if opens_thinking and not closed else text.partition("<think>")[0]
 
 
 def final_answer(response: str, finished: bool = True, opens_thinking: bool = False) -> str | None:
-    """Of a response to a math problem."""
+    """Return the final answer of a response to a math problem, or None if it has no clear one.
+
+    If no answer is marked or announced, the result in a finished response's last sentence counts.
+    """
     text = after_thinking(response, opens_thinking)
     if stated := _statements(text, finished, lambda clause: _stated_result(clause) or clause):
-        return stated.pop() or None if len(stated) == 1 else None
+        return _only(stated)
     return _closing_result(text) if finished else None
 
 
 def stated_answer(text: str, finished: bool = True) -> str | None:
-    """What the text marks or announces as its answer, whatever kind of thing that is."""
-    stated = _statements(text, finished, str)
-    return stated.pop() or None if len(stated) == 1 else None
+    """Return the answer, of any kind, that the text marks or announces, if there is just one."""
+    return _only(_statements(text, finished, str))
+
+
+def _only(answers: set[str]) -> str | None:
+    return (answers.pop() or None) if len(answers) == 1 else None
 
 
 def _statements(text: str, finished: bool, read_clause: Callable[[str], str]) -> set[str]:
+    """Return the text's stated answers: boxed, else tagged, else after `####`, else in words."""
     if boxed := _last_boxes(BARE_BOX.sub(r"\\boxed{\1}", text)):
         return {boxed}
     if tagged := TAGGED.findall(text):
         return {tagged[-1].strip()}
     if not finished:
-        # The limit may have cut a number short, so the unfinished sentence does not count.
+        # Truncation may have cut a number short, so the unfinished sentence does not count.
         text = text[: max((match.end() for match in SENTENCE_END.finditer(text)), default=0)]
     found = HASHES.findall(text)[-1:]
     if not found and ("A:" in text or "答案" in text or "answer" in text.lower()):
@@ -75,7 +89,10 @@ def _statements(text: str, finished: bool, read_clause: Callable[[str], str]) ->
 
 
 def _last_boxes(text: str) -> str | None:
-    """Boxes that stand side by side are one list, so that a row of guesses earns nothing."""
+    """Return the last box's content, joined with that of the boxes directly before it.
+
+    Boxes that stand side by side count as one list, so that a row of guesses earns nothing.
+    """
     found = boxes(text)
     run = found[-1:]
     for box in reversed(found[:-1]):
@@ -92,7 +109,10 @@ def _closing_result(text: str) -> str | None:
 
 
 def _stated_result(sentence: str) -> str | None:
-    """The only number after the last `=`, or the only number, with nothing left to compute."""
+    """Return the only number after the last `=`, or in the sentence if it has no `=`.
+
+    Returns None if the sentence hedges or leaves something to compute.
+    """
     result = sentence.rpartition("=")[2].replace("**", "")
     numbers = NUMBER.findall(result)
     if len(numbers) != 1 or HEDGE.search(sentence):

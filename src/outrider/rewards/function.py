@@ -45,6 +45,12 @@ class TrainerState:
 
 
 class RewardFunction:
+    """Wraps a user's reward function, and calls it with the arguments that it asks for.
+
+    A function with a `solution_str` parameter follows verl's convention, and is called once per
+    response. Any other follows TRL's, and is called with lists. A call that raises is retried.
+    """
+
     def __init__(self, reward: Any, columns: Collection[str], state: TrainerState) -> None:
         self.name = reward if isinstance(reward, str) else short_name(describe_object(reward))
         self.function = load_object(reward) if isinstance(reward, str) else reward
@@ -58,24 +64,27 @@ class RewardFunction:
         self.for_verl = "solution_str" in parameters
         self.needs_token_ids = "completion_ids" in parameters
         others = sorted({*columns} - {*TRL_LISTS, *TRL_HELPERS, "prompt"})
-        self.keywords = self._accepted(
+        self.keywords = self._keywords_to_pass(
             VERL if self.for_verl else [*TRL_LISTS, *TRL_HELPERS, *others]
         )
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade | None]:
+        """Return a grade for each attempt, or None where the function returned None."""
         calls, logged = self._calls(attempts)
-        with self._watched():
+        with self._warning_if_slow():
             results = [_retried(call) for call in calls]
         return self._grades(results, logged, len(attempts))
 
     async def grade_async(self, attempts: Sequence[Attempt]) -> list[Grade | None]:
+        """Grade with an async function, running up to MOST_CALLS_AT_ONCE calls concurrently."""
         calls, logged = self._calls(attempts)
-        turns = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
-        with self._watched():
-            results = await asyncio.gather(*(_retried_async(call, turns) for call in calls))
+        semaphore = asyncio.Semaphore(MOST_CALLS_AT_ONCE)
+        with self._warning_if_slow():
+            results = await asyncio.gather(*(_retried_async(call, semaphore) for call in calls))
         return self._grades(results, logged, len(attempts))
 
     def refuse_text_alone(self) -> None:
+        """Raise InputError if the function needs token ids, which responses from text lack."""
         if self.needs_token_ids:
             raise InputError(
                 f"The reward {self.name} takes `completion_ids`, and these responses are text "
@@ -83,8 +92,8 @@ class RewardFunction:
             )
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """Says so if the function seems to hang. It is not stopped, as a judge may be slow."""
+    def _warning_if_slow(self) -> Iterator[None]:
+        """Warn if the function seems to hang. It is not stopped, as an LLM judge may be slow."""
         began, done, caller = time.monotonic(), threading.Event(), threading.get_ident()
 
         def watch(wait: float) -> None:
@@ -109,7 +118,10 @@ class RewardFunction:
         self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
 
     def _calls(self, attempts: Sequence[Attempt]) -> tuple[list[Any], dict[str, list[Any]]]:
-        """verl's functions take one response, and TRL's take them all."""
+        """Return the calls to make, and the dict that collects what they log.
+
+        A verl function takes one response per call, and a TRL function takes them all in one.
+        """
         logged: dict[str, list[Any]] = defaultdict(list)
         if self.for_verl:
             return [partial(self._call_as_verl, attempt) for attempt in attempts], logged
@@ -126,9 +138,12 @@ class RewardFunction:
         def call() -> Any:
             logged.clear()
             lists = {
-                n: [_copied(_for_trl(n, a)) for a in attempts] for n in keywords if n not in helpers
+                name: [_copied(_for_trl(name, attempt)) for attempt in attempts]
+                for name in keywords
+                if name not in helpers
             }
-            return self.function(**lists, **{n: helpers[n] for n in keywords if n in helpers})
+            wanted_helpers = {name: helpers[name] for name in keywords if name in helpers}
+            return self.function(**lists, **wanted_helpers)
 
         return [call], logged
 
@@ -146,14 +161,13 @@ class RewardFunction:
                 f"The reward {self.name} must return a list with one result per completion. "
                 f"For {count} completions it returned {got}."
             )
-        return [
-            self._read(
-                result, {key: values[i] for key, values in logged.items() if i < len(values)}
-            )
-            for i, result in enumerate(cast(list[Any], results))
-        ]
+        grades = []
+        for i, result in enumerate(cast(list[Any], results)):
+            extras = {key: values[i] for key, values in logged.items() if i < len(values)}
+            grades.append(self._grade_of(result, extras))
+        return grades
 
-    def _accepted(self, available: Sequence[str]) -> list[str]:
+    def _keywords_to_pass(self, available: Sequence[str]) -> list[str]:
         parameters = inspect.signature(self.function).parameters
         for name, parameter in parameters.items():
             collects = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -165,7 +179,7 @@ class RewardFunction:
         takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
         return [name for name in available if takes_all or name in parameters]
 
-    def _read(self, result: Any, logged: dict[str, Any]) -> Grade | None:
+    def _grade_of(self, result: Any, logged: dict[str, Any]) -> Grade | None:
         fields = dict(result) if isinstance(result, Mapping) else {"score": result}
         try:
             if (score := fields.pop("score")) is None:
@@ -195,7 +209,7 @@ class RewardFunction:
 
 
 def _copied(value: Any) -> Any:
-    """So that a function which changes its arguments changes no problem."""
+    """Copy an argument, so that a function that mutates it does not change the problem."""
     if isinstance(value, dict):
         return {key: _copied(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
@@ -212,8 +226,8 @@ def _retried(call: Any) -> Any:
     return call()
 
 
-async def _retried_async(call: Any, turns: asyncio.Semaphore) -> Any:
-    async with turns:
+async def _retried_async(call: Any, semaphore: asyncio.Semaphore) -> Any:
+    async with semaphore:
         for seconds in RETRY_SECONDS:
             try:
                 return await call()

@@ -1,4 +1,7 @@
-"""reasoning-gym's own scorers. Some run the answer as Python, so all of them run in the sandbox."""
+"""The verifier for reasoning-gym's tasks, which uses their own scorers.
+
+Some scorers run the answer as Python, so all of them run in the sandbox.
+"""
 
 import re
 from concurrent.futures import Future
@@ -34,20 +37,25 @@ LONGEST_CLASS = 200
 
 
 class GymEntry(NamedTuple):
+    """What scoring one problem takes: the code that creates its task, and its entry as JSON."""
+
     prelude: str
     entry: str
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "GymEntry":
+        """Read the entry from a row that `outrider.data.gym` generated."""
         return cls(row["gym_prelude"], row["gym_entry"])
 
 
 def score(sandbox: Sandbox, checks: GymEntry, answer: str) -> Future[Any]:
+    """Start scoring an answer in the sandbox. `grade_of` reads the future's result."""
     job = {"source": "", "expression": f"score({answer!r}, {checks.entry!r})"}
     return sandbox.run("value", job, checks.prelude)
 
 
 def grade_of(reply: list[Any] | None, answer: str) -> Grade:
+    """Turn the sandbox's reply into a grade. Only a full score is correct."""
     error, value = reply or ("timed out", 0)
     if error == "timed out":
         return TIMED_OUT
@@ -55,6 +63,8 @@ def grade_of(reply: list[Any] | None, answer: str) -> Grade:
 
 
 class GymVerifier(BuiltIn):
+    """Gives 1 to an answer that gets full credit from the task's scorer, and 0 to any other."""
+
     def __init__(self, config: CodeConfig, workers: int | None = None) -> None:
         super().__init__()
         self.sandbox = Sandbox(config, workers)

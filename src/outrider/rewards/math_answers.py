@@ -1,4 +1,4 @@
-"""1 for a final answer that equals the reference, else 0."""
+"""The verifier for math answers."""
 
 import os
 import re
@@ -24,11 +24,17 @@ from outrider.workers import WorkerPool, worker_count
 
 CPU_SECONDS = 3.0
 LONGEST_ANSWER, DEEPEST_NESTING = 1000, 24
-"""In characters and in brackets. An answer past either is wrong without being parsed."""
+"""Limits in characters and in bracket depth. An answer past either is wrong, and is not parsed."""
 BRACKETS = re.compile(r"[(){}\[\]]")
 
 
 class MathVerifier(BuiltIn):
+    """Gives 1 to a final answer that equals the reference, and 0 to any other.
+
+    Plain numbers and words are compared in this process. Anything that takes algebra goes to a
+    worker process, with a limit of `seconds` of CPU time.
+    """
+
     def __init__(self, seconds: float = CPU_SECONDS, workers: int | None = None) -> None:
         super().__init__()
         self.seconds = seconds
@@ -56,6 +62,7 @@ class MathVerifier(BuiltIn):
 
 
 def past_limits(answer: str) -> str | None:
+    """Return the limit that an answer exceeds, as an error class, or None."""
     if len(answer) > LONGEST_ANSWER:
         return "too long"
     depths = accumulate(1 if bracket in "({[" else -1 for bracket in BRACKETS.findall(answer))

@@ -1,7 +1,8 @@
-"""A process that compares answers: a JSON line in, a JSON line out.
+"""The worker process that compares math answers. Each request and each reply is a JSON line.
 
-The kernel ends it when a comparison uses up its CPU time, which works where a Python handler would
-not, as inside one huge multiplication, and does not depend on how busy the machine is.
+The kernel kills the process when a comparison uses up its CPU time. That works where a Python
+signal handler would not, as inside one huge multiplication, and does not depend on how busy the
+machine is.
 """
 
 import json
@@ -16,7 +17,9 @@ MEMORY_BYTES = 2 << 30
 
 
 def main() -> None:
-    # PyTorch's threads wait for each other, so taking a core from one of them stalls them all.
+    """Answer each `[reference, answer, seconds]` on stdin with `[equal, error class]` on stdout."""
+    # Run at the lowest priority. PyTorch's threads wait for each other, so taking a core from one
+    # of them stalls them all.
     os.nice(19)
     from outrider.rewards.algebra import equivalent, error_class
 

@@ -1,4 +1,4 @@
-"""Ways of writing an answer that do not change it, and the comparisons that need no algebra."""
+"""Normalising how an answer is written, and the comparisons that need no algebra."""
 
 import re
 import unicodedata
@@ -48,6 +48,7 @@ WORDS = re.compile(r"\(?([A-Za-z])\)?|([A-Za-z]{3,}(?: [A-Za-z]+)*)")
 
 
 def tidy(answer: str) -> str:
+    """Remove LaTeX styling, spacing and other notation that does not change an answer's value."""
     answer = VULGAR_FRACTION.sub(
         lambda found: f" {unicodedata.normalize('NFKC', found[0])}", answer
     )
@@ -57,7 +58,7 @@ def tidy(answer: str) -> str:
 
 
 def quantity(text: str) -> tuple[Fraction, str] | None:
-    """The exact value and the unit of a tidied answer that is a plain number."""
+    """Return the exact value and the unit of a tidied answer, or None if it is no plain number."""
     match = QUANTITY.fullmatch(text.replace(" ", "") if SPACED_DIGITS.fullmatch(text) else text)
     if not match or NOT_UNITS.search(unit := (match["unit"] or "").strip().lower()):
         return None
@@ -75,21 +76,24 @@ def quantity(text: str) -> tuple[Fraction, str] | None:
 
 @lru_cache(maxsize=4096)
 def canonical(answer: str) -> str:
-    """Equal for answers that are plainly the same, such as 1/2 and 0.50."""
+    """Return a form that is equal for plainly identical answers, such as 1/2 and 0.50."""
     text = tidy(answer)
     number = quantity(text)
     return number_class(number[0]) if number else text.replace(" ", "")
 
 
 def number_class(value: Fraction) -> str:
-    """Whole numbers exactly, and others to 12 digits, so that irrational ones fit in too."""
+    """Return a number's canonical text: exact for an integer, and otherwise to 12 digits.
+
+    The rounding lets irrational numbers be compared in the same way.
+    """
     if value.denominator == 1:
         return str(value)
     return f"{Context(prec=12).divide(value.numerator, value.denominator).normalize():f}"
 
 
 def plainly_equal(reference: str, answer: str) -> bool | None:
-    """For tidied answers. None where it takes algebra to tell."""
+    """Return whether two tidied answers are equal, or None if it takes algebra to tell."""
     expected, given = quantity(reference), quantity(answer)
     if expected and given:
         variables = {found[1] for text in (reference, answer) if (found := VARIABLE.match(text))}
@@ -102,8 +106,8 @@ def plainly_equal(reference: str, answer: str) -> bool | None:
     if SENTENCE.search(answer) and not SENTENCE.search(reference):
         return False  # math-verify would multiply its letters
     clocks = CLOCK.fullmatch(reference), CLOCK.fullmatch(answer)
-    if clocks[0] and clocks[1] and (halves := {c[2].lower() for c in clocks if c and c[2]}):
-        return clocks[0][1] == clocks[1][1] and len(halves) == 1
+    if clocks[0] and clocks[1] and (meridiems := {c[2].lower() for c in clocks if c and c[2]}):
+        return clocks[0][1] == clocks[1][1] and len(meridiems) == 1
     words = WORDS.fullmatch(reference), WORDS.fullmatch(answer)
     if words[0] and words[1]:
         return (words[0][1] or words[0][2]).lower() == (words[1][1] or words[1][2]).lower()
@@ -115,7 +119,9 @@ def _tolerance(reference: str) -> Fraction:
     if not match:
         return Fraction(0)
     significant = match[2] if match[1].strip("0") else match[2].lstrip("0")
-    return Fraction(len(significant) >= ROUNDED_DIGITS, 2 * 10 ** len(match[2]))
+    if len(significant) < ROUNDED_DIGITS:
+        return Fraction(0)
+    return Fraction(1, 2 * 10 ** len(match[2]))  # half a unit in the last place
 
 
 def _same_quantity(
@@ -124,7 +130,7 @@ def _same_quantity(
     (value, unit), (given_value, given_unit) = expected, given
     if unit and given_unit and unit != given_unit:
         return False
-    readings = [given_value]
+    candidates = [given_value]
     if (unit == "%") != (given_unit == "%"):
-        readings.append(given_value / 100 if given_unit == "%" else given_value * 100)
-    return any(abs(reading - value) <= tolerance for reading in readings)
+        candidates.append(given_value / 100 if given_unit == "%" else given_value * 100)
+    return any(abs(candidate - value) <= tolerance for candidate in candidates)

@@ -1,4 +1,4 @@
-"""Exact text, but for letter case, spacing, and the quotes or full stop around it."""
+"""The verifier for answers that are plain text."""
 
 import re
 import unicodedata
@@ -11,12 +11,15 @@ LONGEST_CLASS = 200
 
 
 def plain_text(text: str) -> str:
+    """Normalise text for comparison: its case, its spacing, and quotes or a full stop around it."""
     text = unicodedata.normalize("NFKC", STYLED.sub(r"\1", text)).replace("\\ ", " ")
     spaced = " ".join(text.casefold().replace("’", "'").split())
     return spaced.rstrip(".").strip("\"'“”*` ").rstrip(".") or spaced
 
 
 class TextVerifier(BuiltIn):
+    """Gives 1 to an answer that equals a reference after `plain_text`, and 0 to any other."""
+
     def start(self, attempt: Attempt) -> Grade:
         problem, completion, response = attempt
         text = after_thinking(response, problem.opens_thinking)

@@ -1,4 +1,4 @@
-"""Which reward says whether a response is correct. It is never guessed."""
+"""Deciding which reward gives the verdict, that is, says whether a response is correct."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ State = dict[str, Any]
 
 
 def reward_names(rewards: Sequence[Any]) -> list[str]:
-    """Their names in metrics and in --verdict-from. A second `score` is `score_2`."""
+    """Return the rewards' names in metrics and --verdict-from. A second `score` is `score_2`."""
     seen, names = Counter[str](), []
     for reward in rewards:
         name = short_name(reward if isinstance(reward, str) else describe_object(reward))
@@ -29,7 +29,7 @@ def reward_names(rewards: Sequence[Any]) -> list[str]:
 
 
 def verdict_names(config: GradingConfig) -> list[str]:
-    """--verdict-from as names. It may also hold the rewards as --reward has them."""
+    """Return --verdict-from as reward names. Its entries may also be written as in --reward."""
     names, chosen = reward_names(config.reward), []
     for each in config.verdict_from:
         name = names[config.reward.index(each)] if each in config.reward else each
@@ -47,8 +47,9 @@ class VerdictRule:
     """Turns what the rewards returned for a response into its verdict.
 
     Unless the user names a reward, the rule depends on what the functions turn out to return.
-    Verdicts are therefore provisional until `settle` has pooled what every rank has seen, and a
-    function that leaves 0 and 1 behind ends them for good.
+    Verdicts are therefore provisional until `settle` has pooled what every rank has seen. If a
+    reward that is read without a threshold returns anything but 0 or 1, the run has no verdicts
+    from then on.
     """
 
     def __init__(
@@ -64,27 +65,28 @@ class VerdictRule:
         if threshold is not None and self.named == [built_in]:
             raise InputError(f"--verdict-threshold does not apply to the verifier {built_in}.")
         self.lone = len(names) == 1 and weights[0] > 0
-        """The only reward, which is not a penalty, may speak by its values alone."""
+        """Whether there is just one reward, with a positive weight. Its values are verdicts."""
         self.stated: set[str] = {built_in} if built_in else set()
         """The rewards that have given verdicts of their own."""
         self.values: dict[str, set[float]] = {}
         """Up to three values of each reward that was read without a threshold."""
         self.graded = self.absent = False
         self.reopened = False
-        """These rewards gave no verdicts when they last ran, so stored grades hold none."""
+        """Whether these rewards gave no verdicts when they last ran, so stored grades lack them."""
         self.needed_by: str | None = None
-        """What cannot go on without verdicts."""
+        """The name of whatever cannot go on without verdicts, for the error message."""
         self.on_change: list[Callable[[bool], None]] = []
-        """Called on the first rank, with whether verdicts that were given have proved unfounded."""
+        """Callbacks for the first rank. Their argument says if past verdicts are withdrawn."""
         self._announced: State | None = None
         self._shown: str | None = None
 
     @property
     def by_built_in(self) -> bool:
+        """Whether the built-in verifier is the first source of verdicts."""
         return bool(self.built_in) and self.named[:1] in ([], [self.built_in])
 
     def verdict(self, grades: Sequence[Grade | None]) -> Verdict:
-        """From one response's grades, with None for the rewards that do not apply."""
+        """Return a response's verdict from its grades. A reward that does not apply has None."""
         given = {n: g for n, g in zip(self.names, grades, strict=True) if g}
         given = {n: g for n, g in given.items() if math.isfinite(g.reward)}
         self.graded |= bool(given)
@@ -99,10 +101,14 @@ class VerdictRule:
                 f"{' and '.join(sources)} each say which responses are correct. Choose one with "
                 f"--verdict-from {_either(sources)}."
             )
-        return self._read(sources[0], given[sources[0]]) if sources else Verdict("unscored")
+        return self._verdict_of(sources[0], given[sources[0]]) if sources else Verdict("unscored")
 
     def settle(self) -> bool:
-        """Whether there are verdicts. Every rank must call it, after each round of grading."""
+        """Pool what all ranks have seen, and return whether there are verdicts.
+
+        Every rank must call this after each round of grading. It raises NoVerdicts if there are
+        none and something needs them.
+        """
         for state in distributed.gather(self.state_dict()):
             self.load_state_dict(state)
         unclear = [name for name, values in self.values.items() if not is_binary(values)]
@@ -116,7 +122,7 @@ class VerdictRule:
         return not self.absent
 
     def describe(self) -> str | None:
-        """None until it is known."""
+        """Return a description of the rule for the user, or None until the rule is known."""
         if self.absent:
             return f"No accuracy or pass@k is reported. {self._advice()}"
         meanings = []
@@ -134,18 +140,19 @@ class VerdictRule:
         return f"A response is correct if {'; where that does not apply, if '.join(meanings)}."
 
     def state_dict(self) -> State:
+        """Return what has been seen of the rewards, in a form that JSON can hold."""
         values = {name: sorted(seen) for name, seen in self.values.items()}
         flags = {"graded": self.graded, "absent": self.absent}
         return {"stated": sorted(self.stated), "values": values, **flags}
 
     def load_state_dict(self, state: State) -> None:
-        """Adds to what has been seen here."""
+        """Merge `state` into what this rule has seen. Nothing is replaced."""
         self.stated |= set(state["stated"])
         for name, seen in state["values"].items():
             self.values.setdefault(name, set()).update(seen)
         self.graded, self.absent = self.graded or state["graded"], self.absent or state["absent"]
 
-    def _read(self, name: str, grade: Grade) -> Verdict:
+    def _verdict_of(self, name: str, grade: Grade) -> Verdict:
         if grade.verdict.outcome != "unknown":
             self.stated.add(name)
             return grade.verdict
@@ -170,7 +177,7 @@ class VerdictRule:
             return
         if not self.absent:
             logger.info(self._shown)
-        elif not (self.needed_by or self.named):  # else an error follows
+        elif not (self.needed_by or self.named):  # otherwise `settle` raises an error
             logger.warning(
                 f"{self._shown} Those so far are withdrawn." if withdrawn else self._shown
             )

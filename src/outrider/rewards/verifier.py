@@ -1,4 +1,4 @@
-"""What the rollout stage asks of a verifier."""
+"""The interface of a verifier, and the types that it takes and returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -7,20 +7,24 @@ from typing import Any, NamedTuple
 from outrider.types import Completion, Problem, Verdict
 
 LONGEST_RESPONSE = 2_000_000
-"""Characters, or about half a million tokens. A longer response is wrong without being read."""
+"""In characters, or about half a million tokens. A longer response is wrong, and is not read."""
 
 
 class Attempt(NamedTuple):
+    """One response to grade: its problem, its sampled tokens and its decoded text."""
+
     problem: Problem
     completion: Completion
     text: str
 
 
 class Grade(NamedTuple):
+    """The result of grading one response."""
+
     reward: float
-    """NaN when there is none."""
+    """NaN if the response has no reward."""
     verdict: Verdict
-    """`unknown` from a reward function that returned a number alone."""
+    """Its outcome is `unknown` if a reward function returned only a number."""
     extras: Mapping[str, Any] = MappingProxyType({})
     """Whatever else a reward function reported."""
 
@@ -33,22 +37,25 @@ Pending = Grade | Callable[[], Grade]
 
 
 def wrong(error_class: str) -> Grade:
+    """Return the grade of a wrong answer. Answers with the same mistake share an `error_class`."""
     return Grade(0.0, Verdict("wrong", error_class))
 
 
 class Verifier:
+    """The base class of everything that grades responses."""
+
     grades_groups_alone = False
     """Whether grading group by group is as good as grading a whole round in one call."""
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
-        """Start on attempts that `grade` will be asked about, without waiting."""
+        """Start grading in the background. `grade` must later be called with these attempts."""
 
     def grade(self, attempts: Sequence[Attempt]) -> Sequence[Grade | None]:
-        """None means that this verifier does not apply to the attempt."""
+        """Return a grade for each attempt, or None where this verifier does not apply."""
         raise NotImplementedError
 
     def settle(self) -> bool:
-        """Whether the verdicts so far hold. Every rank calls it after a round of grading."""
+        """Return whether the verdicts so far hold. Every rank calls this after a grading round."""
         return True
 
     def close(self) -> None:
@@ -56,7 +63,7 @@ class Verifier:
 
 
 class BuiltIn(Verifier):
-    """A verifier that looks at one attempt at a time."""
+    """The base class of the built-in verifiers, which grade each attempt independently."""
 
     grades_groups_alone = True
 
@@ -64,6 +71,7 @@ class BuiltIn(Verifier):
         self.begun: dict[Completion, Pending] = {}
 
     def start(self, attempt: Attempt) -> Pending:
+        """Return the attempt's grade, or start grading and return a function that waits for it."""
         raise NotImplementedError
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
