@@ -21,31 +21,42 @@ PROGRESS_FILE, SUMS_FILE = "progress.json", "checksums.json"
 
 @dataclass(frozen=True)
 class Progress:
-    """All the state beside weights and optimiser. Random numbers derive from the seed and step."""
+    """The training state apart from the weights and the optimiser.
+
+    It holds no random state, because random numbers derive from the seed and the step.
+    """
 
     step: int
     problems_drawn: int
     method: dict[str, Any]
     data_fingerprint: str
     tokens: int = 0
-    """Generated so far, evaluations aside."""
+    """The number of tokens generated so far, not counting evaluations."""
     tokens_before: int = 0
-    """The same before the last step."""
+    """The value of `tokens` before the last step."""
 
 
 class Checkpoints:
+    """A run's checkpoints, of which the newest `keep` are kept. All ranks must call its methods."""
+
     def __init__(self, run: PathLike[str], keep: int) -> None:
         self.run, self.keep = run, keep
 
     @property
     def path(self) -> Path:
+        """The folder that holds the checkpoints."""
         return Path(self.run, "checkpoints")
 
     def newest(self) -> Path | None:
+        """Return the newest checkpoint without verifying it, or None if there is none."""
         return next(reversed(self._oldest_first()), None)
 
     def newest_whole(self) -> Path | None:
-        """Damaged ones after it are set aside, and not deleted."""
+        """Return the newest checkpoint that is intact, or None if there are no checkpoints.
+
+        Damaged ones after it are renamed, and not deleted. If all are damaged, this raises
+        InputError.
+        """
         damaged: dict[Path, str] = {}
         for folder in reversed(self._oldest_first()):
             if not (fault := damage(folder)):
@@ -60,7 +71,7 @@ class Checkpoints:
         return None
 
     def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> Path | None:
-        """The new checkpoint, or None if this step has one already."""
+        """Write a checkpoint atomically, and return its folder, or None if the step has one."""
         folder = self.path / f"step-{progress.step:06d}"
         if folder.name in (each.name for each in self._oldest_first()):
             return None
@@ -77,6 +88,7 @@ class Checkpoints:
 
     @distributed.once
     def read_progress(self, folder: Path) -> Progress:
+        """Read the training state that a checkpoint holds."""
         state = json.loads((folder / PROGRESS_FILE).read_text())
         check_format(state.pop("format_version"), folder)
         return Progress(**state)
@@ -100,16 +112,21 @@ class Checkpoints:
 
 
 def damage(folder: Path) -> str | None:
+    """Verify a checkpoint's checksums, and return what is wrong, or None if it is intact."""
     try:
         expected = json.loads(distributed.once((folder / SUMS_FILE).read_bytes)())
     except (OSError, ValueError):
         return f"{SUMS_FILE} cannot be read"
     found = _checksums(folder)
-    changed = (name for name in expected if found.get(name) != expected[name])
-    return next((f"{name} has changed or is missing" for name in changed), None)
+    for name in expected:
+        if found.get(name) != expected[name]:
+            return f"{name} has changed or is missing"
+    return None
 
 
 def _checksums(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file in the folder. The ranks share the work."""
+
     def sizes() -> dict[Path, int]:
         return {path: path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
 
@@ -119,6 +136,5 @@ def _checksums(folder: Path) -> dict[str, str]:
 
     files = distributed.once(sizes)()
     ours = distributed.share(list(files), [size + 1 for size in files.values()])
-    return dict(
-        pair for pairs in distributed.each(lambda: list(map(digest, ours))) for pair in pairs
-    )
+    by_rank = distributed.each(lambda: list(map(digest, ours)))
+    return dict(pair for pairs in by_rank for pair in pairs)

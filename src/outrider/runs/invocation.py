@@ -1,4 +1,4 @@
-"""What surrounds every command, be it called from Python or from the command line."""
+"""The setup around every command, whether it is called from Python or from the command line."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,8 @@ def invocation(config: Output) -> Iterator[None]:
     """Join the other ranks, if the command runs a model, and show its messages."""
     with ExitStack() as stack:
         if isinstance(config, EngineConfig):
-            offload = getattr(config, "offload", False)  # which needs a process group even alone
+            # Offloading needs a process group even when there is only one rank.
+            offload = getattr(config, "offload", False)
             stack.enter_context(distributed.joined(config.device, config.rank_timeout, offload))
         stack.enter_context(console.showing(config.quiet))
         yield

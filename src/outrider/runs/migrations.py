@@ -1,4 +1,4 @@
-"""From what format version 1 stored to today's terms, with the meaning that it had then."""
+"""Migrating what format version 1 stored to the current format, without changing its meaning."""
 
 import os
 import re
@@ -20,17 +20,19 @@ from outrider.storage import read_versioned_toml
 OLD_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(?![a-z])")
 OLD_RULE = "Correct means a value of 1 or more from the first reward function that applied."
 NOW_BY_TOKEN = {"maxrl", "graded-maxrl", "bbg", "w-reinforce"}
-"""These parts averaged the loss per sequence."""
+"""The parts that averaged the loss per sequence in version 1, and now average it per token."""
 
 
 def read_settings(path: Path) -> Values:
-    """A user's file of settings as it stands, or a run's config.toml as it reads today."""
+    """Read a user's settings file as it is, or a run's config.toml migrated and relocated."""
     values, version = read_versioned_toml(path)
     if version is None:
         return values
     values = relocated(values, path.parent)
     if version == 1:
-        day = date.fromtimestamp(path.stat().st_mtime)  # on no other could it be resumed
+        # Version 1 gave chat templates the current date. A run whose prompts showed the date
+        # could be resumed only on the same day, so the file's date is the one that it used.
+        day = date.fromtimestamp(path.stat().st_mtime)
         values |= old_rules(values) | {"template_date": str(day)}
         if values.get("api_key_env", "") not in os.environ:  # it may be the key itself
             values.pop("api_key_env", None)
@@ -38,7 +40,7 @@ def read_settings(path: Path) -> Values:
 
 
 def old_rules(values: Values) -> Values:
-    """The settings under which a run grades and chooses its problems as version 1 did."""
+    """Return the settings under which a run grades and chooses its problems as version 1 did."""
     rewards = values.get("reward", ["auto"])
     rules: Values = {"ignore_columns": [*SPLIT_COLUMNS, *PROMPT_COLUMNS]}
     if rewards[0] not in BUILT_IN_REWARDS:
@@ -55,6 +57,7 @@ def old_rules(values: Values) -> Values:
 
 
 def upgraded_evaluation(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row of evals.jsonl in the current format, which has `caveats`."""
     if "caveats" in row:
         return row
     guessed = row["protocol"].get("reward", ["auto"])[0] not in BUILT_IN_REWARDS
@@ -62,7 +65,7 @@ def upgraded_evaluation(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _old_files(source: str, split: str) -> list[str]:
-    """A folder as the files that were read from it, unless they are the same today."""
+    """Return the files that version 1 read from a folder, or the folder if they are read today."""
     folder = Path(source).expanduser()
     if not folder.is_dir() or any((folder / name).exists() for name in SAVED_DATASET):
         return [source]
@@ -71,7 +74,9 @@ def _old_files(source: str, split: str) -> list[str]:
         word = OLD_SPLIT_WORD.search(str(file.relative_to(folder)))
         found[file] = word and word[1].replace("dev", "val")
     named = set(filter(None, found.values()))
-    chosen = split if split in named else named.pop() if len(named) == 1 else "val"
+    chosen = split
+    if split not in named:
+        chosen = named.pop() if len(named) == 1 else "val"
     files = [file for file, word in found.items() if word in (None, chosen)]
     with suppress(InputError):
         if files == files_of_split(folder, list(found), split):

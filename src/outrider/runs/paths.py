@@ -1,4 +1,4 @@
-"""The paths in stored settings, which must hold from any folder and after a run has moved."""
+"""Keeping the paths in stored settings valid from any working directory and after a run moves."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ PATHS = (*SOURCES, "model", "base_model", "reference", "reward", "method")
 
 
 def anchored(values: Values) -> Values:
-    """With absolute paths. Names on the Hub and of tasks stay as they are."""
+    """Return the settings with existing paths made absolute. Hub and task names are unchanged."""
 
     def absolute(path: str) -> str:
         return os.path.abspath(path) if _exists(path) else path  # noqa: PTH100
@@ -21,15 +21,15 @@ def anchored(values: Values) -> Values:
 
 
 def relocated(values: Values, folder: Path) -> Values:
-    """For a run that is now in `folder`: what has moved with it is found in its new place."""
+    """Return the settings of a run that is now in `folder`, with the paths that moved with it."""
     old = str(values.get("out", folder))
 
     def find(path: str) -> str:
         if Path(path).is_absolute() != Path(old).is_absolute():
             return path
-        way = os.path.relpath(path, old)
-        moved = os.path.abspath(folder / way)  # noqa: PTH100
-        stayed = Path(path).is_absolute() and way.startswith("..") and _exists(path)
+        relative = os.path.relpath(path, old)
+        moved = os.path.abspath(folder / relative)  # noqa: PTH100
+        stayed = Path(path).is_absolute() and relative.startswith("..") and _exists(path)
         return moved if not stayed and _exists(moved) else path
 
     return anchored(_with_paths(values, find))
@@ -56,5 +56,5 @@ def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
 
     keys = values.keys() & PATHS
     if "endpoint" in values:
-        keys -= {"model"}  # which is then a name on the server
+        keys -= {"model"}  # with an endpoint, the model is a name on the server
     return values | {key: changed(key, values[key]) for key in keys}

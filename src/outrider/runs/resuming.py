@@ -15,16 +15,17 @@ from outrider.runs.settings import plain_values
 from outrider.user_code.references import short_name
 
 BY_CONTENT = {*SOURCES, "revision", "keep_overlap"}
-"""What these lead to is compared by its fingerprint, so a file or a model may move."""
+"""Settings whose effect is compared by its fingerprint, so that a file or a model may move."""
 
 
 def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
+    """Raise InputError if `config` differs from the stored settings where it must not."""
     free = changeable(type(config)) | BY_CONTENT
     if isinstance(config, TrainConfig):
         if (folder / INPUTS_FILE).exists():
-            free |= (
-                {"model", "reference"} if "reference" in stored and config.reference else {"model"}
-            )
+            free |= {"model"}  # the models are compared by their stored fingerprints
+            if "reference" in stored and config.reference:
+                free |= {"reference"}
         elif not Path(stored["model"]).exists() and Path(config.model).is_dir():
             free |= {"model"}  # format version 1 kept no fingerprint, and the model has moved
     else:  # stored responses are graded again
@@ -40,6 +41,7 @@ def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
 
 
 def changed_settings(stored: Values, config: TrainConfig) -> list[dict[str, Any]]:
+    """Return a row with the old and new value of each changeable setting that differs."""
     old, new = _comparable(stored), _comparable(plain_values(config))
     return [
         {"setting": key, "from": old.get(key), "to": new.get(key)}
@@ -53,7 +55,7 @@ def _is_among(key: str, names: set[str]) -> bool:
 
 
 def _comparable(values: Values) -> Values:
-    """With the user's functions and classes by name, since their files may have moved."""
+    """Flatten the settings, and reduce the user's code to names, since its files may have moved."""
     flat = {"verdict_from": [], **flatten(masked(values))}
     flat["reward"] = list(map(short_name, flat["reward"]))
     if "method" in flat:

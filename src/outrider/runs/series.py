@@ -1,4 +1,4 @@
-"""Folders of checkpoints, as Outrider, TRL and verl write them."""
+"""Finding the models in folders of checkpoints, as Outrider, TRL and verl write them."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,10 @@ NUMBERED = re.compile(r"(?:^|/)(?:checkpoint-|global_step_|step[-_])(\d+)(?=/|$)
 
 
 def find_series(names: list[str]) -> dict[int, str]:
-    """Models by step. Where their paths do not tell the steps, they count from 0 as given."""
+    """Return the models that the names or folders hold, by training step.
+
+    If the paths do not give distinct steps, the models are numbered from 0 in the given order.
+    """
     models = [model for name in names for model in _expand(name)]
     found = [NUMBERED.findall(model) for model in models]
     steps = [int(numbers[-1]) if numbers else 0 for numbers in found]
@@ -21,7 +24,7 @@ def find_series(names: list[str]) -> dict[int, str]:
 
 
 def run_of(model: Path) -> Path | None:
-    """The run whose folder this is, or that holds it as its adapter or as a checkpoint."""
+    """Return the run folder that is `model` or holds it as an adapter or checkpoint, or None."""
     folders = model.absolute(), *model.absolute().parents[:2]
     return next((folder for folder in folders if (folder / INPUTS_FILE).is_file()), None)
 

@@ -1,4 +1,4 @@
-"""From TOML files, flags and keywords to one checked config, and back to TOML's terms."""
+"""Building one validated config from TOML files, flags and keywords, and storing it as TOML."""
 
 from pathlib import Path
 
@@ -17,12 +17,13 @@ from outrider.user_code.references import describe_object
 
 
 def command_config(schema: type[C], file: str | Path | None, overrides: Values) -> C:
+    """Build a command's config. `overrides` win over the file, and both over task defaults."""
     values = given_values(file, overrides)
     return validate(schema, merge(defaults_of_task(schema, values), values))
 
 
 def plain_values(config: RunConfig) -> Values:
-    """The config as TOML can hold it, less its secrets and its data, which may be in memory."""
+    """Return the config as values for TOML, without secrets or data, which may be in memory."""
     objects = {*SOURCES, "reward", "verdict_from"}
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
     values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
@@ -31,6 +32,10 @@ def plain_values(config: RunConfig) -> Values:
 
 
 def given_values(file: str | Path | None, overrides: Values) -> Values:
+    """Merge the settings in `overrides`, in the file and, for a resume, in the run folder.
+
+    A secret that was masked when the settings were stored must be given again.
+    """
     values = _with_stored(file, overrides)
     for path, value in flatten(values).items():
         if isinstance(value, str) and value == HIDDEN:
@@ -55,5 +60,6 @@ def _with_stored(file: str | Path | None, overrides: Values) -> Values:
 
 
 def defaults_of_task(schema: type[BaseModel], values: Values) -> Values:
+    """Return the default settings of the built-in task in `values` that `schema` has."""
     defaults = task_defaults(values.get("data"))
     return {key: value for key, value in defaults.items() if key in schema.model_fields}

@@ -18,14 +18,14 @@ from outrider.user_code.references import is_installed, is_users
 DEEPEST = 40
 PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
 _before_use: dict[str, str] = {}
-"""By the fingerprint that some code had after a run of this process, the one that it had before."""
+"""Maps a fingerprint that code had after a run in this process to the one that it had before."""
 
 
 class CodeFingerprint:
-    """Of a function or class: its bytecode, and the user's functions and values that it names.
+    """A hash of a function or class: its bytecode, and the user's code and values that it names.
 
-    Comments, the place of the file and the rest of the file do not count. What the code reads
-    from files, servers or the environment while it runs cannot be seen.
+    Comments, the file's location and the rest of the file do not count. What the code reads from
+    files, servers or the environment while it runs cannot be seen.
     """
 
     def __init__(self, code: Any) -> None:
@@ -34,7 +34,10 @@ class CodeFingerprint:
         self.value = _before_use.get(now, now)
 
     def close(self) -> None:
-        """What the code did to its own caches and counters is no edit, should it be used again."""
+        """Remember the code's state after use, in case this process uses the code again.
+
+        What the code did to its own caches and counters then does not count as an edit.
+        """
         _before_use[self._now()] = self.value
 
     def _now(self) -> str:
@@ -42,11 +45,16 @@ class CodeFingerprint:
 
 
 class _Walk:
+    """A traversal of an object and of what it refers to, which stops at cycles."""
+
     def __init__(self) -> None:
         self.seen: dict[int, Any] = {}
 
     def describe(self, value: Any, depth: int, wanted: bool = False) -> Any:
-        """A library's objects count by name alone, unless they are `wanted`."""
+        """Return plain data that describes `value`.
+
+        A library's objects are described by name alone, unless `wanted` is set.
+        """
         if isinstance(value, PLAIN):
             return repr(value)
         if isinstance(value, re.Pattern):
@@ -59,7 +67,7 @@ class _Walk:
             return sorted(repr(_Walk().describe(each, depth + 1)) for each in list(value))
         if depth > DEEPEST or (id(value) in self.seen and not isinstance(value, tuple)):
             return "again"
-        self.seen[id(value)] = value  # held, so that its id is not used again
+        self.seen[id(value)] = value  # keeps it alive, so that its id is not reused
         inner = list(self._contents(value, wanted))
         wraps = wanted and isinstance(value, partial | MethodType)
         return _name(value), [self.describe(each, depth + 1, wraps) for each in inner]
@@ -81,16 +89,17 @@ class _Walk:
             yield getattr(value, "__wrapped__", None)
         elif isinstance(value, type):
             for each in filter(is_users, value.__mro__):
-                yield [pair for pair in vars(each).items() if _is_written_by_hand(*pair)]
+                yield [pair for pair in vars(each).items() if _is_users_attribute(*pair)]
         elif not isinstance(value, ModuleType):
             attributes = getattr(value, "__dict__", {})
             if wanted or is_users(type(value)):
                 yield from (type(value), attributes)
-            # A cached function, and a model or tokenizer of transformers.
+            # These identify a cached function, and a transformers model or tokenizer.
             yield from (attributes.get("__wrapped__"), attributes.get("name_or_path"))
 
 
 def _of_function(function: FunctionType) -> Iterator[Any]:
+    """Yield what a function depends on: its code, defaults, closure, globals and imports."""
     codes = list(_nested(function.__code__))
     for code in codes:
         constants = [c for c in code.co_consts if not isinstance(c, CodeType)]
@@ -105,8 +114,10 @@ def _of_function(function: FunctionType) -> Iterator[Any]:
     if is_installed(function.__code__.co_filename):  # a library's globals are its own state
         yield values
         return
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
+    read = dict.fromkeys(
+        instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"
+    )
     values += [function.__globals__.get(name) for name in read if not name.startswith("__")]
     names = dict.fromkeys(name for code in codes for name in code.co_names)
     for value in values:  # the list grows with what is read from the user's modules
@@ -114,7 +125,9 @@ def _of_function(function: FunctionType) -> Iterator[Any]:
             found = (vars(value).get(name) for name in names)
             values += [each for each in found if all(each is not known for known in values)]
     yield values
-    imported = (step.argval for step in steps if step.opname == "IMPORT_NAME")
+    imported = (
+        instruction.argval for instruction in instructions if instruction.opname == "IMPORT_NAME"
+    )
     yield [_of_module_file(name) for name in imported]
 
 
@@ -126,9 +139,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _of_module_file(name: str) -> str | None:
-    """Of a module that a function imports when it is called."""
+    """Return the fingerprint of a user's module that a function imports when it is called."""
     with suppress(ImportError, ValueError, OSError):
-        for each in name.partition(".")[0], name:  # to find a module imports its package
+        # Check the top-level package first, because finding a submodule imports its package.
+        for each in name.partition(".")[0], name:
             spec = find_spec(each)
             if not (spec and spec.origin and spec.has_location) or is_installed(spec.origin):
                 return None
@@ -136,8 +150,8 @@ def _of_module_file(name: str) -> str | None:
     return None
 
 
-def _is_written_by_hand(name: str, value: Any) -> bool:
-    """Python and pydantic keep their own records in a class, under names like these."""
+def _is_users_attribute(name: str, value: Any) -> bool:
+    """Tell the user's class attributes from the records that Python and pydantic add."""
     return isinstance(value, FunctionType) or not name.startswith(("__", "_abc_", "model_config"))
 
 

@@ -1,4 +1,4 @@
-"""Noticing a misspelt hook in a user's subclass, which would else never be called."""
+"""Detecting a misspelt hook in a user's subclass, which would otherwise never be called."""
 
 from difflib import get_close_matches
 from types import CodeType, FunctionType

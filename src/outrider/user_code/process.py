@@ -1,4 +1,4 @@
-"""Borrowing process-wide state of PyTorch and transformers, and handing it back as it was."""
+"""Context managers that change global state of PyTorch or transformers, and then restore it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import transformers
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Draw from a fixed seed on the CPU, where new weights are made."""
+    """Seed the CPU's random generator, which initialises new weights, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

@@ -17,7 +17,7 @@ from typing import Any
 from outrider.errors import InputError, did_you_mean, first_line
 
 IN_MEMORY = "python"
-"""Stands in the place of the file, for an object that cannot be loaded again."""
+"""Replaces the file in the reference to an object that cannot be loaded again."""
 COMMANDS = {"train", "evaluate", "find_strategies", "run_study"}
 MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
@@ -37,30 +37,34 @@ def restoring_import_path() -> Iterator[None]:
 
 
 def load_object(reference: str) -> Any:
-    place, _, name = reference.rpartition(":")
-    if place == IN_MEMORY or "<" in name:
+    """Load the object that FILE.py:NAME or MODULE:NAME refers to, or raise InputError."""
+    location, _, name = reference.rpartition(":")
+    if location == IN_MEMORY or "<" in name:
         raise InputError(
             f"{name} was passed in from Python, and cannot be loaded without running the script "
             f"that made it. Run that script again with resume=True, or give the function or "
             f"class as FILE.py:NAME."
         )
-    is_file = place.endswith(".py")
-    if not (is_file or all(map(str.isidentifier, place.split(".")))):
+    is_file = location.endswith(".py")
+    if not (is_file or all(map(str.isidentifier, location.split(".")))):
         raise InputError(f"{reference} does not have the form FILE.py:NAME.")
     try:
-        module = _run_file(Path(place), name) if is_file else importlib.import_module(place)
+        module = _run_file(Path(location), name) if is_file else importlib.import_module(location)
     except InputError:
         raise
     except Exception as error:
         kind = type(error).__name__
-        raise InputError(f"{place} fails on import: {kind}: {first_line(error)}") from error
+        raise InputError(f"{location} fails on import: {kind}: {first_line(error)}") from error
     if not hasattr(module, name):
-        raise InputError(f"{place} defines no {name}.{did_you_mean(name, dir(module))}")
+        raise InputError(f"{location} defines no {name}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)
 
 
 def describe_object(value: Any) -> str:
-    """The reference that loads `value`, or one that `load_object` refuses with the reason."""
+    """Return the reference that loads `value`.
+
+    If there is none, return `python:NAME`, which `load_object` refuses with an explanation.
+    """
     named = value if hasattr(value, "__qualname__") else type(value)
     name, module = named.__qualname__, inspect.getmodule(named)
     file = getattr(module, "__file__", None)
@@ -72,7 +76,7 @@ def describe_object(value: Any) -> str:
 
 
 def short_name(reference: str) -> str:
-    """`Judge` of `rewards.py:Judge`."""
+    """Return the last name in a reference, such as `Judge` for `rewards.py:Judge`."""
     return re.split(r"[:.]", reference)[-1]
 
 
@@ -80,9 +84,8 @@ def short_name(reference: str) -> str:
 def is_installed(file: str) -> bool:
     """Whether the file belongs to Python, to a library or to Outrider, and not to the user."""
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    folders = [Path(folder).resolve() for folder in libraries] + [
-        Path(__file__).resolve().parents[1]
-    ]
+    folders = [Path(folder).resolve() for folder in libraries]
+    folders.append(Path(__file__).resolve().parents[1])
     return file.startswith("<frozen") or any(map(Path(file).resolve().is_relative_to, folders))
 
 
@@ -97,7 +100,7 @@ def is_users(value: type | ModuleType) -> bool:
 def _run_file(path: Path, name: str) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}:{name}: there is no file {path}.")
-    # From the source: Python's cache of bytecode misses an edit within the same second.
+    # Compile from source, because Python's bytecode cache misses an edit within the same second.
     tree = ast.parse(path.read_bytes(), path)
     if _starts_work(tree):
         raise InputError(
