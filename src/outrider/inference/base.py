@@ -25,7 +25,10 @@ class SamplerSettings(NamedTuple):
     stops: StopStrings | None = None
 
     def ended(self, tokens: Ints, logprobs: Floats, entropies: Floats) -> Completion:
-        """The completion up to its first end token or stop string, past which a sampler may go."""
+        """Return the completion up to and including its first end token or stop string.
+
+        A sampler that does not check for these at every step may have generated past that point.
+        """
         ends = np.flatnonzero(np.isin(tokens, list(self.end_tokens))).tolist()
         if stops := self.stops:
             ends += [i for i in stops.may_end(tokens) if stops.reached(tokens[: i + 1])]
@@ -39,7 +42,7 @@ class Job:
 
     prompt: Ints
     seeds: Ints
-    """One per completion. A completion's random numbers depend on nothing else."""
+    """One seed per completion. A completion's random numbers depend on nothing else."""
 
 
 class Sampler(Protocol):
@@ -52,8 +55,9 @@ class Sampler(Protocol):
         """Yield each `Job` as it finishes. The caller may add jobs to `queue` between yields."""
 
     def sleep(self) -> Metrics:
-        """Free all memory, and report on the work since the weights were loaded."""
+        """Free the sampler's memory, and return metrics on its work since the last weight sync."""
 
 
 def derive_seeds(seed: int, key: tuple[int, ...], count: int) -> Ints:
+    """Return `count` uint64 seeds that depend only on the run's seed and on `key`."""
     return np.random.SeedSequence(seed, spawn_key=key).generate_state(count, np.uint64)

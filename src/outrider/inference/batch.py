@@ -1,4 +1,4 @@
-"""The rollouts being sampled, as arrays with one lane each, so that a step has no Python loop."""
+"""The sequences that are being decoded, held in arrays so that a step needs no Python loop."""
 
 from dataclasses import dataclass
 
@@ -8,80 +8,101 @@ from outrider.inference.base import Job
 from outrider.types import Completion, Floats, Ints
 
 NO_SLOT = -1
-NOTHING_YET = Completion(np.empty(0, np.int32), np.empty(0), np.empty(0), finished=False)
+EMPTY_COMPLETION = Completion(np.empty(0, np.int32), np.empty(0), np.empty(0), finished=False)
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """One rollout of a job. It has a beginning already if it once had to give up its lane."""
+    """One sequence to generate, which is one of the completions of a job."""
 
     job: Job
     number: int
-    so_far: Completion = NOTHING_YET
+    """Which of the job's seeds it uses."""
+    completion: Completion = EMPTY_COMPLETION
+    """What it had generated when it last left the batch, by finishing or by being preempted."""
 
     @property
     def tokens(self) -> Ints:
-        if self.so_far is NOTHING_YET:
+        """The prompt, followed by any tokens that were generated before a preemption."""
+        if self.completion is EMPTY_COMPLETION:
             return self.job.prompt
-        return np.concatenate([self.job.prompt, self.so_far.tokens])
+        return np.concatenate([self.job.prompt, self.completion.tokens])
 
 
 class RunningBatch:
+    """The state of the running sequences. Every array is indexed by batch slot.
+
+    A batch slot holds one sequence while it runs. A cache slot holds one token's keys and values.
+    """
+
     def __init__(self, count: int, max_new_tokens: int) -> None:
-        self.tickets: dict[int, SequenceState] = {}
-        """By lane, oldest first."""
-        self.idle = list(reversed(range(count)))
+        self.sequences: dict[int, SequenceState] = {}
+        """The running sequences by batch slot, oldest first."""
+        self.free_slots = list(reversed(range(count)))
         self.seed = np.zeros(count, np.uint64)
         self.token = np.zeros(count, np.int64)
         """The newest token, which the model has not read yet."""
         self.position = np.zeros(count, np.int64)
         self.parent = np.zeros(count, np.int64)
-        """The slot of the token before it. Lanes with one parent and one token are identical."""
+        """The cache slot of the token before it. Equal parent and token mean equal sequences."""
         self.generated = np.zeros(count, np.int64)
         self._tokens = np.zeros((count, max_new_tokens), np.int32)
         self._logprobs = np.zeros((count, max_new_tokens), np.float32)
         self._entropies = np.zeros((count, max_new_tokens), np.float32)
 
     @property
-    def live(self) -> Ints:
-        return np.fromiter(self.tickets, np.int64, len(self.tickets))
+    def running(self) -> Ints:
+        """The batch slots that are in use, oldest sequence first."""
+        return np.fromiter(self.sequences, np.int64, len(self.sequences))
 
-    def enter(self, tickets: list[SequenceState], cached: Ints) -> Ints:
-        """The tickets have the same tokens, and `cached` holds the slots of all but the last."""
-        taken = [self.idle.pop() for _ in tickets]
-        self.tickets.update(zip(taken, tickets, strict=True))
-        lanes = np.array(taken)
-        self.seed[lanes] = [ticket.job.seeds[ticket.number] for ticket in tickets]
-        self.token[lanes], self.position[lanes] = tickets[0].tokens[-1], len(cached)
-        self.parent[lanes] = cached[-1] if len(cached) else NO_SLOT
-        self.generated[lanes] = 0
-        for lane, ticket in zip(taken, tickets, strict=True):
-            if count := len((so_far := ticket.so_far).tokens):
-                self.generated[lane], self._tokens[lane, :count] = count, so_far.tokens
-                self._logprobs[lane, :count] = so_far.logprobs
-                self._entropies[lane, :count] = so_far.entropies
-        return lanes
+    def add(self, sequences: list[SequenceState], cached: Ints) -> Ints:
+        """Give each sequence a batch slot, and return those slots.
+
+        The sequences must have the same tokens. `cached` holds the cache slots of all but the last.
+        """
+        taken = [self.free_slots.pop() for _ in sequences]
+        self.sequences.update(zip(taken, sequences, strict=True))
+        batch_slots = np.array(taken)
+        self.seed[batch_slots] = [sequence.job.seeds[sequence.number] for sequence in sequences]
+        self.token[batch_slots], self.position[batch_slots] = sequences[0].tokens[-1], len(cached)
+        self.parent[batch_slots] = cached[-1] if len(cached) else NO_SLOT
+        self.generated[batch_slots] = 0
+        for slot, sequence in zip(taken, sequences, strict=True):
+            completion = sequence.completion
+            if count := len(completion.tokens):
+                self.generated[slot], self._tokens[slot, :count] = count, completion.tokens
+                self._logprobs[slot, :count] = completion.logprobs
+                self._entropies[slot, :count] = completion.entropies
+        return batch_slots
 
     def advance(
-        self, lanes: Ints, slots: Ints, tokens: Ints, logprobs: Floats, entropies: Floats
+        self,
+        batch_slots: Ints,
+        cache_slots: Ints,
+        tokens: Ints,
+        logprobs: Floats,
+        entropies: Floats,
     ) -> None:
-        cells = lanes, self.generated[lanes]
+        """Append a sampled token to each sequence, whose previous token is now in `cache_slots`."""
+        cells = batch_slots, self.generated[batch_slots]
         self._tokens[cells], self._logprobs[cells] = tokens, logprobs
         self._entropies[cells] = entropies
-        self.parent[lanes], self.token[lanes] = slots, tokens
-        self.position[lanes] += 1
-        self.generated[lanes] += 1
+        self.parent[batch_slots], self.token[batch_slots] = cache_slots, tokens
+        self.position[batch_slots] += 1
+        self.generated[batch_slots] += 1
 
-    def response(self, lane: int) -> Ints:
-        return self._tokens[lane, : self.generated[lane]]
+    def response(self, slot: int) -> Ints:
+        """Return the tokens that the sequence in a batch slot has generated so far."""
+        return self._tokens[slot, : self.generated[slot]]
 
-    def leave(self, lane: int, finished: bool) -> SequenceState:
-        ticket, cells = self.tickets.pop(lane), (lane, slice(self.generated[lane]))
-        ticket.so_far = Completion(
+    def remove(self, slot: int, finished: bool) -> SequenceState:
+        """Free a batch slot, and return its sequence with the completion filled in."""
+        sequence, cells = self.sequences.pop(slot), (slot, slice(self.generated[slot]))
+        sequence.completion = Completion(
             self._tokens[cells].copy(),
             self._logprobs[cells].copy(),
             self._entropies[cells].copy(),
             finished,
         )
-        self.idle.append(lane)
-        return ticket
+        self.free_slots.append(slot)
+        return sequence

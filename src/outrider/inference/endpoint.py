@@ -21,14 +21,14 @@ OWN_DEFAULTS = (
     "The server refuses top-k and repetition penalty, so any defaults of its own applied."
 )
 Reply = tuple[str, bool]
-"""The text, and whether it ended before the length limit."""
+"""A reply's text, and whether it ended before the length limit."""
 
 
 def _dialects(top_k: int) -> list[dict[str, Any]]:
-    """Ways to switch off what a server would else take from the model's generation_config.json.
+    """Return ways to override the sampling defaults in a served model's generation_config.json.
 
     The first is that of vLLM and SGLang, and the second that of transformers serve. OpenAI's own
-    API has no such settings, and refuses both.
+    API has no such settings and refuses both, so the last resort, without top-k, is to send none.
     """
     neutral = {"repetition_penalty": 1.0, "min_p": 0.0}
     fields = {"top_k": top_k or -1, **neutral}
@@ -37,6 +37,8 @@ def _dialects(top_k: int) -> list[dict[str, Any]]:
 
 
 class Endpoint:
+    """A client that samples text from an OpenAI-compatible server, with concurrent requests."""
+
     def __init__(self, config: EvalConfig, model: str) -> None:
         url = urlsplit(config.endpoint or "")
         self.config, self.model = config, model
@@ -50,24 +52,24 @@ class Endpoint:
         self.per_request = MOST_PER_REQUEST
         self.closed = self.seen_to_sample = False
         self.dialect: int | None = None
-        """Which of `_dialects` the server has accepted."""
+        """The index of the entry of `_dialects` that the server has accepted."""
         self.caveats: list[str] = []
 
     def respond(
         self, jobs: Sequence[tuple[Messages, Ints]], params: SamplingParams
     ) -> Iterator[tuple[int, list[Reply]]]:
-        """For each prompt, one reply per seed. Jobs come back by number as they finish."""
+        """Yield (job index, one reply per seed) for each (messages, seeds) job as it finishes."""
         threads = ThreadPoolExecutor(self.config.concurrent_requests)
-        parts = {
+        futures = {
             threads.submit(self._replies, messages, seeds[i : i + MOST_PER_REQUEST], params): n
             for n, (messages, seeds) in enumerate(jobs)
             for i in range(0, len(seeds), MOST_PER_REQUEST)
         }
         replies: dict[int, list[Reply]] = {}
         try:
-            for part in as_completed(parts):
-                number = parts.pop(part)
-                replies.setdefault(number, []).extend(part.result())
+            for future in as_completed(futures):
+                number = futures.pop(future)
+                replies.setdefault(number, []).extend(future.result())
                 if len(replies[number]) == len(jobs[number][1]):
                     self._check_that_it_samples(replies[number], params)
                     yield number, replies.pop(number)
@@ -79,7 +81,7 @@ class Endpoint:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _check_that_it_samples(self, replies: list[Reply], params: SamplingParams) -> None:
-        """A greedy server would make pass@k look like pass@1."""
+        """Refuse a server that decodes greedily, which would make pass@k look like pass@1."""
         if self.seen_to_sample or not params.temperature or len(replies) < 2:
             return
         if len(set(replies)) == 1:
@@ -93,7 +95,7 @@ class Endpoint:
         self.seen_to_sample = True
 
     def _replies(self, messages: Messages, seeds: Ints, params: SamplingParams) -> list[Reply]:
-        """Servers may ignore `n` or refuse it, so this asks until it has enough."""
+        """Return one reply per seed. Servers may ignore or refuse `n`, so it may ask many times."""
         replies: list[Reply] = []
         while len(replies) < len(seeds) and not self.closed:
             n = min(len(seeds) - len(replies), self.per_request)
@@ -109,9 +111,9 @@ class Endpoint:
         self, messages: Messages, n: int, seed: int, params: SamplingParams
     ) -> list[Reply]:
         config = self.config
-        template = config.template_options | (
-            {} if config.thinking is None else {"enable_thinking": config.thinking}
-        )
+        template = dict(config.template_options)
+        if config.thinking is not None:
+            template["enable_thinking"] = config.thinking
         extra = {"chat_template_kwargs": template} if template else {}
         options: Any = {
             "model": self.model,
@@ -119,28 +121,32 @@ class Endpoint:
             "temperature": params.temperature,
             "top_p": params.top_p,
             "max_tokens": params.max_new_tokens,
-            **({"n": n} if n > 1 else {}),
-            **({"stop": params.stop} if params.stop else {}),
         }
+        if n > 1:
+            options["n"] = n
+        if params.stop:
+            options["stop"] = params.stop
         create: Any = self.client.chat.completions.create
         if config.chat_template:
             options["messages"] = messages
         else:
             create = self.client.completions.create
             options["prompt"] = "\n\n".join(message["content"] for message in messages)
-        result = self._in_its_dialect(lambda own: create(**options, extra_body=extra | own), params)
+        result = self._send_in_dialect(
+            lambda own: create(**options, extra_body=extra | own), params
+        )
         if not getattr(result, "choices", None):
             raise self._failure(f"its reply holds no completion: {result}")
-        return [
-            (
-                (c.message.content if config.chat_template else c.text) or "",
-                c.finish_reason != "length",
-            )
-            for c in result.choices
-        ]
+        replies = []
+        for choice in result.choices:
+            text = choice.message.content if config.chat_template else choice.text
+            replies.append((text or "", choice.finish_reason != "length"))
+        return replies
 
-    def _in_its_dialect(self, send: Callable[[dict[str, Any]], Any], params: SamplingParams) -> Any:
-        """Until one has been accepted, each is tried in turn."""
+    def _send_in_dialect(
+        self, send: Callable[[dict[str, Any]], Any], params: SamplingParams
+    ) -> Any:
+        """Send a request in the server's dialect, trying each in turn until one is accepted."""
         dialects = _dialects(params.top_k or 0)
         if self.dialect is not None:
             if self.dialect == len(dialects):
@@ -160,5 +166,7 @@ class Endpoint:
         raise refusals[-1]
 
     def _failure(self, message: str) -> InputError:
-        message = " ".join((message.replace(self.key, "[key]") if self.key else message).split())
+        if self.key:
+            message = message.replace(self.key, "[key]")
+        message = " ".join(message.split())
         return InputError(f"{self.config.endpoint} failed: {message:.300}")

@@ -1,7 +1,8 @@
-"""The built-in sampler: continuous batching over a cache in which no token is stored twice.
+"""The built-in sampler: continuous batching over a KV cache in which no token is stored twice.
 
-Rollouts that have the same tokens so far are one row of the batch, and fork when they draw
-different tokens. Every decision depends on counts alone, never on time, so a run repeats exactly.
+Sequences that have the same tokens so far share one row of the forward pass, and fork when they
+sample different tokens. Scheduling depends on counts alone, never on time, so a run repeats
+exactly.
 """
 
 from collections import defaultdict, deque
@@ -20,9 +21,9 @@ from outrider.models.prefix_tree import pack
 from outrider.types import Completion, Ints, Metrics
 
 HEADROOM = 256
-"""A rollout is admitted if every live one could grow by this many tokens."""
+"""A sequence is admitted only if the cache has room for every running one to grow by this much."""
 REFILL_SHARE = 8
-"""Waiting rollouts join once one lane in so many is idle, so that prefills come in batches."""
+"""Admission waits until 1 / REFILL_SHARE of the batch slots are free, so prefills are batched."""
 
 
 class FastSampler:
@@ -44,144 +45,154 @@ class FastSampler:
     def sleep(self) -> Metrics:
         metrics = self.engine.metrics() if self.engine else {}
         self.engine = None
-        # Else the learner's lasting tensors would settle in the cache's blocks and pin them.
+        # Otherwise the learner's long-lived tensors would reuse the KV cache's blocks and pin them.
         torch.cuda.empty_cache()
         return metrics
 
 
 class Engine:
-    """Lives as long as one set of weights."""
+    """The scheduler and decoding loop for one set of weights. A weight sync builds a new engine."""
 
     def __init__(self, policy: Policy, settings: SamplerSettings, static_shapes: bool) -> None:
         self.settings = settings
         self.prefill_tokens = 8192 if policy.hardware.cuda else 1024
-        self.lanes = RunningBatch(settings.concurrent_rollouts, settings.params.max_new_tokens)
-        self.slots = KvCacheAllocator(settings.cache_tokens)
-        self.decoder = ModelRunner(
+        self.batch = RunningBatch(settings.concurrent_rollouts, settings.params.max_new_tokens)
+        self.allocator = KvCacheAllocator(settings.cache_tokens)
+        self.runner = ModelRunner(
             policy, settings.cache_tokens, settings.concurrent_rollouts, static_shapes
         )
         self.waiting: deque[SequenceState] = deque()
         self.done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
-        self.prompts: dict[bytes, Ints] = {}
-        """The slots of recent prompts, oldest first, kept for a method's next round."""
-        self.live_per_step: list[int] = []
+        self.prefix_cache: dict[bytes, Ints] = {}
+        """The cache slots of recent prompts, oldest first, kept for a method's next round."""
+        self.running_per_step: list[int] = []
         self.forwarded = self.preempted = 0
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        while queue or self.waiting or self.lanes.tickets:
-            if len(self.lanes.idle) * REFILL_SHARE >= self.settings.concurrent_rollouts:
+        """Yield each job as it finishes. The caller may add jobs to `queue` between yields."""
+        while queue or self.waiting or self.batch.sequences:
+            if len(self.batch.free_slots) * REFILL_SHARE >= self.settings.concurrent_rollouts:
                 self._admit(queue)
             self._make_room()
-            for ticket in self._step():
-                done = self.done[ticket.job]
-                done[ticket.number] = ticket.so_far
-                if len(done) == len(ticket.job.seeds):
-                    del self.done[ticket.job]
-                    yield ticket.job, [done[number] for number in range(len(done))]
+            for sequence in self._step():
+                done = self.done[sequence.job]
+                done[sequence.number] = sequence.completion
+                if len(done) == len(sequence.job.seeds):
+                    del self.done[sequence.job]
+                    yield sequence.job, [done[number] for number in range(len(done))]
 
     def metrics(self) -> Metrics:
-        live = np.array(self.live_per_step or [1])
+        """Return the counts of steps, tokens and preemptions, and how idle the batch was."""
+        running = np.array(self.running_per_step or [1])
         return {
-            "sampler_steps": len(self.live_per_step),
+            "sampler_steps": len(self.running_per_step),
             "sampler_forwarded_tokens": self.forwarded,
-            "sampler_idle_share": float(1 - live.mean() / live.max()),
+            "sampler_idle_share": float(1 - running.mean() / running.max()),
             "sampler_preempted": self.preempted,
         }
 
     def _admit(self, queue: deque[Job]) -> None:
+        """Move waiting sequences into the batch for as long as batch slots and cache last."""
         headroom = min(HEADROOM, self.settings.params.max_new_tokens)
-        needed = headroom * len(self.lanes.tickets)
+        needed = headroom * len(self.batch.sequences)
         admitted, contexts = 0, defaultdict[bytes, list[SequenceState]](list)
-        while admitted < len(self.lanes.idle) and (self.waiting or queue):
+        while admitted < len(self.batch.free_slots) and (self.waiting or queue):
             if not self.waiting:
                 job = queue.popleft()
                 self.waiting.extend(SequenceState(job, number) for number in range(len(job.seeds)))
-            key = _key(tokens := self.waiting[0].tokens)
+            tokens = self.waiting[0].tokens
+            key = _key(tokens)
             needed += headroom + (0 if key in contexts else len(tokens))
-            # With no other rollout live, one always fits: the budget holds a whole sequence.
-            if not self._free_up(needed) and (admitted or self.lanes.tickets):
+            # A sequence that runs alone always fits, since the cache holds one of full length.
+            if not self._free_up(needed) and (admitted or self.batch.sequences):
                 break
             contexts[key].append(self.waiting.popleft())
             admitted += 1
         self._prefill(contexts)
 
     def _prefill(self, contexts: dict[bytes, list[SequenceState]]) -> None:
+        """Start each list of identical sequences, prefilling those not in the prefix cache."""
         new = []
-        for key, tickets in contexts.items():
-            if key in self.prompts:
-                self._start(tickets, self.prompts[key])
+        for key, sequences in contexts.items():
+            if key in self.prefix_cache:
+                self._start(sequences, self.prefix_cache[key])
             else:
-                new.append(tickets)
-        for tree in pack([tickets[0].tokens[:-1] for tickets in new], self.prefill_tokens):
-            slots = self.slots.take(tree.size)
+                new.append(sequences)
+        for tree in pack([sequences[0].tokens[:-1] for sequences in new], self.prefill_tokens):
+            cache_slots = self.allocator.allocate(tree.size)
             if tree.size:
-                self.decoder.prefill(tree, slots)
+                self.runner.prefill(tree, cache_slots)
                 self.forwarded += tree.size
             for member, path in zip(tree.members, tree.paths, strict=True):
-                self._start(new[member], slots[path])
+                self._start(new[member], cache_slots[path])
 
-    def _start(self, tickets: list[SequenceState], cached: Ints) -> None:
-        lanes = self.lanes.enter(tickets, cached)
-        self.slots.hold(cached, len(tickets))
-        self.decoder.widen(
-            max(len(t.job.prompt) for t in tickets) + self.settings.params.max_new_tokens
-        )
-        self.decoder.begin(lanes, cached)
+    def _start(self, sequences: list[SequenceState], cached: Ints) -> None:
+        batch_slots = self.batch.add(sequences, cached)
+        self.allocator.retain(cached, len(sequences))
+        longest_prompt = max(len(sequence.job.prompt) for sequence in sequences)
+        self.runner.grow_table(longest_prompt + self.settings.params.max_new_tokens)
+        self.runner.write_prefix(batch_slots, cached)
 
     def _make_room(self) -> None:
-        """If the cache is full, the newest rollouts wait, and are read again when they return."""
-        while not self._free_up(len(self.lanes.tickets)):
-            self.waiting.extendleft(self._stop(self.lanes.live[-1:], finished=[False]))
+        """Preempt the newest sequences while the cache is full. They are prefilled again later."""
+        while not self._free_up(len(self.batch.sequences)):
+            self.waiting.extendleft(self._stop(self.batch.running[-1:], finished=[False]))
             self.preempted += 1
 
     def _step(self) -> list[SequenceState]:
-        """Draw one token in every live lane, and return the rollouts that this ends."""
-        lanes, live = self.lanes, self.lanes.live
-        identity = lanes.parent[live] << 32 | lanes.token[live]
+        """Sample one token for every running sequence, and return the sequences that this ends."""
+        batch, running = self.batch, self.batch.running
+        # Identical sequences share a row of the forward pass, which one of them, the leader, runs.
+        identity = batch.parent[running] << 32 | batch.token[running]
         _, first, rows = np.unique(identity, return_index=True, return_inverse=True)
-        leaders, slots = live[first], self.slots.take(len(first))
-        self.slots.hold(slots[rows])
-        self.decoder.write(live, lanes.position[live], slots[rows])
-        logits = self.decoder.step(lanes.token[leaders], lanes.position[leaders], leaders, slots)
-        chances = uniforms(lanes.seed[live], lanes.generated[live])
-        tokens, logprobs, entropies = sample_tokens(logits, rows, chances, self.settings.params)
-        lanes.advance(live, slots[rows], tokens, logprobs, entropies)
+        leaders, cache_slots = running[first], self.allocator.allocate(len(first))
+        self.allocator.retain(cache_slots[rows])
+        self.runner.write_table(running, batch.position[running], cache_slots[rows])
+        logits = self.runner.step(
+            batch.token[leaders], batch.position[leaders], leaders, cache_slots
+        )
+        randoms = uniforms(batch.seed[running], batch.generated[running])
+        tokens, logprobs, entropies = sample_tokens(logits, rows, randoms, self.settings.params)
+        batch.advance(running, cache_slots[rows], tokens, logprobs, entropies)
         self.forwarded += len(leaders)
-        self.live_per_step.append(len(live))
+        self.running_per_step.append(len(running))
 
         finished = np.isin(tokens, list(self.settings.end_tokens))
         if stops := self.settings.stops:
-            for place in stops.may_end(tokens):
-                finished[place] |= stops.reached(lanes.response(live[place]))
-        over = finished | (lanes.generated[live] == self.settings.params.max_new_tokens)
-        return self._stop(live[over], finished[over].tolist()) if over.any() else []
+            for index in stops.may_end(tokens):
+                finished[index] |= stops.reached(batch.response(running[index]))
+        over = finished | (batch.generated[running] == self.settings.params.max_new_tokens)
+        return self._stop(running[over], finished[over].tolist()) if over.any() else []
 
-    def _stop(self, lanes: Ints, finished: list[bool]) -> list[SequenceState]:
-        lengths = self.lanes.position[lanes]
-        slots = self.decoder.read(lanes, int(lengths.max()))
-        tickets = list(map(self.lanes.leave, lanes.tolist(), finished))
-        for job, row in {ticket.job: row for row, ticket in enumerate(tickets)}.items():
-            self._remember(job.prompt, slots[row])
-        self.slots.release(slots[np.arange(slots.shape[1]) < lengths[:, None]])
-        return tickets
+    def _stop(self, batch_slots: Ints, finished: list[bool]) -> list[SequenceState]:
+        """Take sequences out of the batch, and release their cache slots except the prompts'."""
+        lengths = self.batch.position[batch_slots]
+        cache_slots = self.runner.read_table(batch_slots, int(lengths.max()))
+        sequences = list(map(self.batch.remove, batch_slots.tolist(), finished))
+        row_of_job = {sequence.job: row for row, sequence in enumerate(sequences)}
+        for job, row in row_of_job.items():
+            self._cache_prompt(job.prompt, cache_slots[row])
+        self.allocator.release(cache_slots[np.arange(cache_slots.shape[1]) < lengths[:, None]])
+        return sequences
 
-    def _remember(self, prompt: Ints, slots: Ints) -> None:
+    def _cache_prompt(self, prompt: Ints, cache_slots: Ints) -> None:
         key = _key(prompt)
-        cached = self.prompts.pop(key, None)
+        cached = self.prefix_cache.pop(key, None)
         if cached is None:
-            cached = slots[: len(prompt) - 1].copy()
-            self.slots.hold(cached)
-        self.prompts[key] = cached
-        if len(self.prompts) > self.settings.concurrent_rollouts // REFILL_SHARE:
-            self._forget_oldest()
+            cached = cache_slots[: len(prompt) - 1].copy()
+            self.allocator.retain(cached)
+        self.prefix_cache[key] = cached
+        if len(self.prefix_cache) > self.settings.concurrent_rollouts // REFILL_SHARE:
+            self._evict_oldest()
 
     def _free_up(self, needed: int) -> bool:
-        while self.slots.free < needed and self.prompts:
-            self._forget_oldest()
-        return self.slots.free >= needed
+        """Evict cached prompts until `needed` cache slots are free, and return whether they are."""
+        while self.allocator.free < needed and self.prefix_cache:
+            self._evict_oldest()
+        return self.allocator.free >= needed
 
-    def _forget_oldest(self) -> None:
-        self.slots.release(self.prompts.pop(next(iter(self.prompts))))
+    def _evict_oldest(self) -> None:
+        self.allocator.release(self.prefix_cache.pop(next(iter(self.prefix_cache))))
 
 
 def _key(tokens: Ints) -> bytes:

@@ -1,4 +1,4 @@
-"""The sampler for any other causal LM: the model's own `generate` and cache, with our draw."""
+"""The fallback sampler for any causal LM: the model's own `generate`, with our token sampling."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ from outrider.types import Completion, Floats, Ints, Metrics
 
 
 class PlainSampler:
-    """A batch holds prompts of one length only, since padding can leak into a recurrent state."""
+    """A `Sampler` on top of `transformers`' `generate`, for models that have no fast path.
+
+    A batch holds prompts of one length only, since padding can leak into a recurrent state.
+    """
 
     model: PreTrainedModel | None = None
 
@@ -23,7 +26,7 @@ class PlainSampler:
         """Take a copy of the policy for `generate`."""
         self.model, self.hardware, self.settings = policy.for_sampling(), policy.hardware, settings
         end_tokens = sorted(settings.end_tokens)
-        # The checkpoint's own top-k, penalties and the like must not touch the policy.
+        # The checkpoint's own top-k, penalties and the like must not affect sampling.
         self.model.generation_config = GenerationConfig(
             max_new_tokens=settings.params.max_new_tokens,
             eos_token_id=end_tokens or None,
@@ -55,10 +58,11 @@ class PlainSampler:
         assert self.model is not None
         steps: list[tuple[Ints, Floats, Floats]] = []
 
-        def force_our_draw(_: Tensor, logits_BV: Tensor) -> Tensor:
-            chances = uniforms(seeds_B, np.full(len(seeds_B), len(steps)))
+        def force_sampled_token(_: Tensor, logits_BV: Tensor) -> Tensor:
+            """Sample with our seeds, and leave greedy `generate` only that token to choose."""
+            randoms = uniforms(seeds_B, np.full(len(seeds_B), len(steps)))
             rows = np.arange(len(seeds_B))
-            steps.append(sample_tokens(logits_BV, rows, chances, self.settings.params))
+            steps.append(sample_tokens(logits_BV, rows, randoms, self.settings.params))
             forced = torch.full_like(logits_BV, -torch.inf)
             forced[rows, steps[-1][0]] = 0
             return forced
@@ -66,7 +70,7 @@ class PlainSampler:
         ids = torch.as_tensor(prompts_BT, dtype=torch.long, device=self.hardware.device)
         with self.hardware.autocast():
             self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), logits_processor=[force_our_draw]
+                ids, attention_mask=torch.ones_like(ids), logits_processor=[force_sampled_token]
             )
         columns = (np.stack(column, axis=1) for column in zip(*steps, strict=True))
         return (self.settings.ended(*row) for row in zip(*columns, strict=True))

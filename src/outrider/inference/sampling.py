@@ -1,4 +1,4 @@
-"""From logits to tokens, with randomness that does not depend on what else is in the batch."""
+"""Sampling tokens from logits, with randomness that does not depend on the rest of the batch."""
 
 import math
 
@@ -14,7 +14,7 @@ LARGEST_BLOCK = 128
 
 
 def uniforms(seeds: Ints, positions: Ints) -> Floats:
-    """The number in [0, 1) that each seed's SplitMix64 stream holds at a position."""
+    """Return the number in [0, 1) at each position of the matching seed's SplitMix64 stream."""
     x = seeds.astype(np.uint64) + (positions.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
@@ -27,24 +27,26 @@ def sample_tokens(
     uniforms_N: Floats,
     params: SamplingParams,
 ) -> tuple[Ints, Floats, Floats]:
-    """One token for each entry of `rows_N`, with its log-prob and that row's entropy.
+    """Sample N tokens from (B, vocabulary) logits, and return them with log-probs and entropies.
 
-    It inverts the CDF in two levels, first a block of the vocabulary and then a token in it,
-    which saves a running sum over the whole vocabulary.
+    Token i is sampled from row `rows_N[i]` with the random number `uniforms_N[i]`. Log-probs and
+    entropies are those after temperature, top-k and top-p. The CDF is inverted in two levels, first
+    to a block of the vocabulary and then to a token in it, which avoids a cumulative sum over the
+    whole vocabulary.
     """
     temperature, top_p, top_k = params.temperature, params.top_p, params.top_k
     rows = torch.as_tensor(rows_N, device=logits_BV.device)
     logits_BV = logits_BV.float()
     if temperature not in (0, 1):
         logits_BV = logits_BV / temperature
-    logprobs_BV = _likeliest(logits_BV, top_p, top_k if temperature else 1).log_softmax(-1)
+    logprobs_BV = _filter_logits(logits_BV, top_p, top_k if temperature else 1).log_softmax(-1)
     probs_BV = logprobs_BV.exp()
     size = min(LARGEST_BLOCK, math.isqrt(probs_BV.shape[1]))
     padding = -probs_BV.shape[1] % size
     padded = torch.nn.functional.pad(probs_BV, (0, padding)) if padding else probs_BV
     blocks = padded.unflatten(1, (-1, size))
-    block, rest = _invert(blocks.sum(-1)[rows], torch.as_tensor(uniforms_N, device=rows.device))
-    within, _ = _invert(blocks[rows, block], rest)
+    block, rest = _invert_cdf(blocks.sum(-1)[rows], torch.as_tensor(uniforms_N, device=rows.device))
+    within, _ = _invert_cdf(blocks[rows, block], rest)
     tokens = (block * size + within).clamp(max=probs_BV.shape[1] - 1)
     logprobs = logprobs_BV[rows, tokens].cpu().numpy()
     if not np.isfinite(logprobs).all():
@@ -53,8 +55,8 @@ def sample_tokens(
     return tokens.cpu().numpy(), logprobs, entropies.cpu().numpy()
 
 
-def _likeliest(logits_BV: Tensor, top_p: float, top_k: int) -> Tensor:
-    """Top-k first and top-p of what that leaves, as in transformers and vLLM."""
+def _filter_logits(logits_BV: Tensor, top_p: float, top_k: int) -> Tensor:
+    """Apply top-k, and then top-p to what remains, in the order of transformers and vLLM."""
     if top_p == 1 and not top_k:
         return logits_BV
     values, tokens = logits_BV.topk(min(top_k or logits_BV.shape[1], logits_BV.shape[1]))
@@ -64,8 +66,8 @@ def _likeliest(logits_BV: Tensor, top_p: float, top_k: int) -> Tensor:
     return torch.full_like(logits_BV, -torch.inf).scatter_(1, tokens, values)
 
 
-def _invert(masses_NK: Tensor, uniforms_N: Tensor) -> tuple[Tensor, Tensor]:
-    """The bin that each uniform falls in, and its place in that bin as a new uniform."""
+def _invert_cdf(masses_NK: Tensor, uniforms_N: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bin that each uniform falls in, and its offset in that bin as a new uniform."""
     edges = torch.nn.functional.pad(masses_NK.double().cumsum(-1), (1, 0))
     points = uniforms_N[:, None].clamp(max=1 - 1e-15) * edges[:, -1:]
     upper = torch.searchsorted(edges, points, right=True).clamp(1, masses_NK.shape[1])

@@ -9,6 +9,8 @@ from outrider.types import Ints
 
 
 class StopStrings:
+    """Detects stop strings in generated tokens, and decodes only where one could have ended."""
+
     def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
         self.strings, self.tokenizer = strings, tokenizer
         self.window = max(len(string.encode()) for string in strings) + 1
@@ -16,17 +18,22 @@ class StopStrings:
         # lose its space or be part of a character.
         ends = {string[-1] for string in strings} | {"\ufffd"}
         pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        self.closing = np.flatnonzero([" " in ends or not ends.isdisjoint(p) for p in pieces])
+        self.closing_tokens = np.flatnonzero(
+            [" " in ends or not ends.isdisjoint(p) for p in pieces]
+        )
 
     def may_end(self, tokens: Ints) -> list[int]:
-        """The places of those tokens for which `reached` is worth asking."""
-        return np.flatnonzero(np.isin(tokens, self.closing)).tolist()
+        """Return the indices of the tokens that could complete a stop string."""
+        return np.flatnonzero(np.isin(tokens, self.closing_tokens)).tolist()
 
     def reached(self, response: Ints) -> bool:
+        """Return whether the last few tokens of a response contain a stop string."""
         tail = response[-self.window :].tolist()
         text = self.tokenizer.decode(tail, clean_up_tokenization_spaces=False)
         return any(string in text for string in self.strings)
 
 
 def before_stop(text: str, strings: Sequence[str]) -> str:
-    return text[: min((text.index(s) for s in strings if s in text), default=len(text))]
+    """Return the text before the first stop string, or all of it if there is none."""
+    starts = [text.index(string) for string in strings if string in text]
+    return text[: min(starts, default=len(text))]
