@@ -1,1 +1,1 @@
-"""Running code that nobody has read. docs/code.md says what it can and cannot do."""
+"""The sandbox for generated code. docs/code.md says what such code can and cannot do."""

@@ -1,4 +1,4 @@
-"""A pool of confined workers, which proves its confinement before it takes a job."""
+"""The trainer's side of the sandbox: a pool of confined workers."""
 
 import os
 import resource
@@ -46,6 +46,8 @@ attempts = {{
 
 
 class Sandbox:
+    """Runs untrusted Python in confined workers. It tests the confinement before taking any job."""
+
     def __init__(self, config: CodeConfig, workers: int | None = None) -> None:
         python = shutil.which(os.path.expanduser(config.python or sys.executable))  # noqa: PTH111
         if not python:
@@ -62,7 +64,7 @@ class Sandbox:
         needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         self.pool = WorkerPool(command, [ENVIRONMENT | needed] * worker_count(workers))
         try:
-            self._test_itself(isolated=bool(bpf))
+            self._self_test(isolated=bool(bpf))
         except BaseException:
             self.close()
             raise
@@ -70,25 +72,31 @@ class Sandbox:
     def run(
         self, kind: str, job: dict[str, Any], prelude: str = USUAL_IMPORTS, **limits: float
     ) -> Future[Any]:
-        """`kind` names a method of the judge. The result is None if the judge ran out of time."""
+        """Queue a job for the `Judge` method `kind`. The result is None if the judge timed out.
+
+        `prelude` is trusted code that runs once, before candidates are forked. `limits` override
+        the configured `seconds`, `memory` and `output`.
+        """
         return self.pool.ask([kind, self.limits | limits, prelude, job])
 
     def value(self, source: str, expression: str, **options: Any) -> tuple[str | None, Any]:
-        """None and the value, or an error class and its message."""
+        """Run `source`, and return (None, the value of `expression`) or (error class, message)."""
         job = {"source": source, "expression": expression}
         error, value = self.run("value", job, **options).result() or ("timed out", "")
         return error, value
 
     def require(self, module: str, advice: str) -> None:
-        if not self.value("from importlib.util import find_spec", f"bool(find_spec({module!r}))")[
-            1
-        ]:
+        """Raise an `InputError` with `advice` if the sandbox's interpreter lacks a module."""
+        source = "from importlib.util import find_spec"
+        _, found = self.value(source, f"bool(find_spec({module!r}))")
+        if not found:
             raise InputError(f"{self.python} has no {module}. {advice}")
 
     def close(self) -> None:
+        """Stop the workers."""
         self.pool.close()
 
-    def _test_itself(self, isolated: bool) -> None:
+    def _self_test(self, isolated: bool) -> None:
         with tempfile.NamedTemporaryFile() as canary:
             source = SELF_TEST.format(canary=canary.name) if isolated else "attempts = {}"
             breaches = "[name for name, attempt in attempts.items() if succeeds(attempt)]"
@@ -105,7 +113,7 @@ class Sandbox:
 
 
 def _check_memory_limit(megabytes: int) -> None:
-    """Correct code would else fail for want of the memory that it was promised."""
+    """Refuse a `ulimit` below the configured memory, under which correct code could fail."""
     for kind, option in (resource.RLIMIT_DATA, "-d"), (resource.RLIMIT_AS, "-v"):
         if 0 <= (allowed := resource.getrlimit(kind)[0]) < megabytes << 20:
             raise InputError(

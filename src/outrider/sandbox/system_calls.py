@@ -25,7 +25,7 @@ CLONE_THREAD = 0x10000
 
 
 def seccomp_filter() -> bytes:
-    """As a BPF program, so that the interpreter that loads it needs no library."""
+    """Compile the filter to a BPF program, which the guest can load without libseccomp."""
     import pyseccomp as seccomp
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
@@ -38,21 +38,22 @@ def seccomp_filter() -> bytes:
 
     for name in " ".join(ALLOWED.values()).split():
         rules.add_rule(seccomp.ALLOW, name)
-    whole = 0xFFFFFFFF
-    # Threads but no processes. clone3 hides its flags, and glibc falls back on clone.
+    all_bits = 0xFFFFFFFF
+    # Allow threads but not processes. seccomp cannot read clone3's flags, so that call is
+    # reported as missing, and glibc falls back on clone.
     allow("clone", 0, CLONE_THREAD, CLONE_THREAD)
     rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
-    allow("prlimit64", 0, whole, 0)
-    allow("socketpair", 1, 0xF, socket.SOCK_STREAM)  # for asyncio; it can address nobody
+    allow("prlimit64", 0, all_bits, 0)
+    allow("socketpair", 1, 0xF, socket.SOCK_STREAM)  # for asyncio; it reaches no other process
     # Other commands could have signals sent to another process.
-    allow("fcntl", 1, whole, fcntl.F_DUPFD_CLOEXEC, *range(fcntl.F_SETFL + 1))
-    allow("ioctl", 1, whole, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO)
+    allow("fcntl", 1, all_bits, fcntl.F_DUPFD_CLOEXEC, *range(fcntl.F_SETFL + 1))
+    allow("ioctl", 1, all_bits, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO)
     for name, argument in ("open", 1), ("openat", 2):
         # Before Linux 6.2, Landlock lets O_TRUNC empty a file that is only readable.
         allow(name, argument, os.O_TRUNC, 0)
         allow(name, argument, os.O_ACCMODE, os.O_WRONLY, os.O_RDWR)
     for name, argument in ("mkdir", 1), ("mkdirat", 2):
-        allow(name, argument, 0o700, 0o700)  # so that the keeper can remove it
+        allow(name, argument, 0o700, 0o700)  # so that the fork server can remove it
     with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         file.seek(0)

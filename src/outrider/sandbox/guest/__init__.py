@@ -1,9 +1,10 @@
-"""What runs in the user's interpreter: Python 3.9 or later, with the standard library alone.
+"""The code that runs in the user's interpreter: Python 3.9 or later, standard library only.
 
-    trainer <-> judge <-> candidate
-                  |           ^
-                  +-> keeper -+  forks, watches and kills
+    trainer <-> judge <-----> candidate
+                  |               ^
+                  +-> fork server +  forks, watches and kills
 
-The judge holds the tests and decides. The keeper is forked before the judge has read anything, so a
-candidate, which is a copy of the keeper, has no expected value anywhere in its memory.
+The candidate is the process that runs a response's code. The judge holds the tests and decides. The
+fork server is forked before the judge has read anything, so a candidate, which is a copy of the
+fork server, has no expected value anywhere in its memory.
 """

@@ -10,11 +10,13 @@ import threading
 import types
 from typing import Any
 
-from .peers import Peer
 from .pytest_file import run_pytest
+from .rpc import Connection
 
 
-class Candidate(Peer):
+class Candidate(Connection):
+    """The candidate's end of the RPC connection. It runs the solution as the judge requests."""
+
     def __init__(self, descriptor: int, prelude: dict[str, Any]) -> None:
         super().__init__(descriptor)
         self.module = types.ModuleType("solution")
@@ -27,15 +29,20 @@ class Candidate(Peer):
             return tasks[operation](*operands)
         return super().perform(operation, operands)
 
-    def borrow(self, tag: str, handle: Any, *rest: Any) -> Any:
+    def resolve(self, tag: str, handle: Any, *rest: Any) -> Any:
         if tag != "object":
-            return super().borrow(tag, handle)
+            return super().resolve(tag, handle)
         # A test's own list or tree node becomes one of the solution's class of that name.
         value = object.__new__(vars(self.module).get(handle) or type(handle, (), {}))
         vars(value).update(*rest)
         return value
 
     def load(self, sources: list[str], names: list[str]) -> list[Any]:
+        """Run the sources as the module `solution`, and return the value of each of `names`.
+
+        A name may be any expression. A built-in does not stand in for a name that the solution
+        lacks.
+        """
         sys.modules[self.module.__name__] = self.module
         namespace = vars(self.module)
         for source in sources:
@@ -46,9 +53,9 @@ class Candidate(Peer):
         return [eval(name, namespace) for name in names]
 
     def script(self, sources: list[str]) -> None:
-        """Run as `python solution.py` would."""
+        """Run the sources as `python solution.py` would, threads and exit handlers included."""
         self.module.__name__ = "__main__"
-        # The keeper's streams have settled on what their descriptors were then.
+        # The inherited streams still assume the fork server's descriptors, so open new ones.
         sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
         sys.stdout = sys.__stdout__ = output = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
         atexit._clear()
@@ -66,5 +73,6 @@ class Candidate(Peer):
                 stream.flush()
 
     def pytest(self, sources: list[str], tests: str, go_on: bool) -> list[str | None]:
+        """Load the solution, run a pytest file, and return each test's error class or None."""
         self.load(sources, [])
         return run_pytest(self.module, tests, go_on)

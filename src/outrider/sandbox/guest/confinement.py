@@ -26,7 +26,10 @@ SYSTEM = (
 
 
 def libraries() -> list[Path]:
-    """Not the whole prefix or `sys.path`: either may hold the user's project."""
+    """Return the library paths that confined code may read.
+
+    The rest of the prefix and of `sys.path` is left out, as either may hold the user's project.
+    """
     paths = sysconfig.get_paths()
     python = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")]
     python += [*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib"]
@@ -34,22 +37,23 @@ def libraries() -> list[Path]:
 
 
 def lower_limit(kind: int, limit: int) -> None:
-    """A limit that the user's `ulimit` has set lower stays, since it cannot be raised."""
+    """Set a resource limit for good. A lower hard limit from `ulimit` stays, as it cannot rise."""
     _, hard = resource.getrlimit(kind)
     limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
     resource.setrlimit(kind, (limit, limit))
 
 
 class Confinement:
-    """Prepared once, so that entering it takes three system calls."""
+    """A Landlock ruleset and a seccomp filter, built once so that entering them is cheap."""
 
     def __init__(self, scratch: Path, seccomp_filter: bytes) -> None:
         self.libc = ctypes.CDLL(None, use_errno=True)
         version = self._call("syscall", CREATE_RULESET, 0, 0, 1)
+        # Landlock refuses access rights that are newer than the kernel's version of it.
         known = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
         self.ruleset = self._call("syscall", CREATE_RULESET, struct.pack("Q", known), 8, 0)
         for path in libraries():
-            self._allow(path, READ_FILE | READ_DIR * path.is_dir())
+            self._allow(path, (READ_FILE | READ_DIR) if path.is_dir() else READ_FILE)
         self._allow(Path(os.devnull), READ_FILE | WRITE_FILE)
         changes = WRITE_FILE | REMOVE_DIR | REMOVE_FILE | MAKE_DIR | MAKE_FILE | REFER | TRUNCATE
         self._allow(scratch, (READ_FILE | READ_DIR | changes) & known)
@@ -60,11 +64,13 @@ class Confinement:
         self._call("capset", struct.pack("Ii", CAPABILITY_VERSION, 0), bytes(24))
 
     def enter(self) -> None:
+        """Confine this process, irreversibly."""
         self._call("syscall", RESTRICT_SELF, self.ruleset, 0)
         os.close(self.ruleset)  # whoever holds it can add rules for the next candidate
         self._call("prctl", SET_SECCOMP, 2, self.program, 0, 0)
 
     def die_with_parent(self) -> None:
+        """Have the kernel kill this process when its parent exits."""
         self._call("prctl", SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
     def _allow(self, path: Path, access: int) -> None:

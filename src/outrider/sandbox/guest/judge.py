@@ -1,5 +1,8 @@
-"""Runs a task's tests against a candidate. Each kind of job gives one entry per test: None if it
-passed, and else its error class."""
+"""The judge, which runs a task's tests against a candidate process.
+
+Each kind of test job returns one entry per test: None if it passed, and else its error class. With
+`go_on`, the remaining tests still run after one has failed.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +16,30 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from .keeper import MESSAGE_BYTES
-from .peers import Gone, Peer
+from .fork_server import MESSAGE_BYTES
+from .rpc import Connection, Disconnected
 from .values import encode
 
 Errors = list[Any]
 NOT_RUN = "not run"
 
 
-class Examiner(Peer):
-    """The judge's end of the line. It lends functions only, and lets them only be called."""
+class JudgeConnection(Connection):
+    """The judge's end of the RPC connection.
+
+    It exports only functions, and the candidate may only call them. Other objects are copied.
+    """
 
     files: list[int]
+    """The descriptors of the candidate's stdin and stdout, if the job has them."""
     failure: str | None = None
-    """What ended the candidate's run, or escaped from it."""
+    """The error class of whatever ended the candidate's run, or was raised out of it."""
     message = ""
 
-    def lend(self, value: Any) -> Any:
+    def export(self, value: Any) -> Any:
         if callable(value):
-            return super().lend(value)
-        return ["object", type(value).__name__, encode(vars(value), self.lend)]
+            return super().export(value)
+        return ["object", type(value).__name__, encode(vars(value), self.export)]
 
     def perform(self, operation: str, operands: Any) -> Any:
         if operation != "call":
@@ -45,14 +52,20 @@ class Stop(BaseException):
 
 
 class Judge:
-    def __init__(self, keeper: socket.socket, limits: dict[str, Any], prelude: str) -> None:
-        self.keeper, self.limits, self.prelude = keeper, limits, prelude
+    """Runs one job. Each public method is a kind of job that `Sandbox.run` can name."""
+
+    def __init__(self, fork_server: socket.socket, limits: dict[str, Any], prelude: str) -> None:
+        self.fork_server, self.limits, self.prelude = fork_server, limits, prelude
 
     def function(
         self, sources: list[str], names: dict[str, str], setup: str, tests: str, count: int,
         go_on: bool,
     ) -> Errors:  # fmt: skip
-        """`tests` wraps each test in `with __test__(number)`, and takes `names` from the code."""
+        """Run tests in the judge's process, where they call the solution through RPC.
+
+        `tests` wraps each test in `with __test__(number)`. `names` maps each name that the tests
+        use to the expression that gives its value in the solution.
+        """
         errors: Errors = [NOT_RUN] * count
 
         @contextlib.contextmanager
@@ -62,14 +75,15 @@ class Judge:
                 yield
             except Exception as raised:
                 error = _error_class(raised)
-            if candidate.gone:
-                raise Gone
-            errors[number] = error if errors[number] in (None, NOT_RUN) else errors[number]
+            if candidate.disconnect_reason:
+                raise Disconnected
+            if errors[number] in (None, NOT_RUN):  # a test in a loop keeps its first error
+                errors[number] = error
             if error and not go_on:
                 raise Stop
 
         with self._candidate() as candidate, contextlib.suppress(Stop):
-            found = candidate.ask("load", sources, list(names.values()))
+            found = candidate.request("load", sources, list(names.values()))
             namespace: dict[str, Any] = {"__name__": "tests", "__test__": test}
             exec(_compiled(setup), namespace)
             namespace.update(zip(names, found))  # noqa: B905
@@ -85,13 +99,14 @@ class Judge:
         self, sources: list[str], tests: list[list[str]], tolerance: float, any_case: bool,
         go_on: bool,
     ) -> Errors:  # fmt: skip
+        """Run the solution as a program once per (input, expected output), and compare outputs."""
         errors: Errors = [NOT_RUN] * len(tests)
         for number, (given, expected) in enumerate(tests):
             with self._candidate(streams=True) as candidate:
                 os.pwrite(candidate.files[0], given.encode(), 0)
                 # Ending the process at once is a usual way to finish a program.
-                with contextlib.suppress(Gone):
-                    candidate.ask("script", sources)
+                with contextlib.suppress(Disconnected):
+                    candidate.request("script", sources)
                 size = os.fstat(candidate.files[1]).st_size
                 printed = os.pread(candidate.files[1], size, 0).decode(errors="replace")
             if any_case:
@@ -103,33 +118,35 @@ class Judge:
         return errors
 
     def pytest(self, sources: list[str], tests: str, go_on: bool) -> Errors:
+        """Run a pytest file against the solution, inside the candidate's process."""
         errors = []
         with self._candidate() as candidate:
-            errors = [e and str(e) for e in candidate.ask("pytest", sources, tests, go_on)]
+            errors = [e and str(e) for e in candidate.request("pytest", sources, tests, go_on)]
         return [candidate.failure] if candidate.failure else errors or ["no test ran"]
 
     def value(self, source: str, expression: str) -> list[Any]:
-        """Not a test: the error class, or None and what an expression comes to, as JSON."""
+        """Run `source`, and return [None, the value of `expression`] or [error class, message]."""
         result = None
         with self._candidate() as candidate:
-            (result,) = candidate.ask("load", [source], [expression])
+            (result,) = candidate.request("load", [source], [expression])
             result = json.loads(json.dumps(result))
         return [candidate.failure, candidate.message if candidate.failure else result]
 
     @contextlib.contextmanager
-    def _candidate(self, streams: bool = False) -> Iterator[Examiner]:
+    def _candidate(self, streams: bool = False) -> Iterator[JudgeConnection]:
+        """Yield a connection to a new candidate. An error inside is recorded as its `failure`."""
         request = {"prelude": self.prelude, "streams": streams, **self.limits}
-        self.keeper.sendall(json.dumps(request).encode())
-        _, descriptors, _, _ = socket.recv_fds(self.keeper, 1, 3)
-        candidate = Examiner(descriptors[0], self.limits["output"])
+        self.fork_server.sendall(json.dumps(request).encode())
+        _, descriptors, _, _ = socket.recv_fds(self.fork_server, 1, 3)
+        candidate = JudgeConnection(descriptors[0], self.limits["output"])
         candidate.files = descriptors[1:]
         try:
             yield candidate
-        except (Exception, Gone, SystemExit) as error:
-            candidate.failure = candidate.gone or _error_class(error)
+        except (Exception, Disconnected, SystemExit) as error:
+            candidate.failure = candidate.disconnect_reason or _error_class(error)
             candidate.message = str(error)
-        self.keeper.sendall(b".")
-        candidate.failure = json.loads(self.keeper.recv(MESSAGE_BYTES)) or candidate.failure
+        self.fork_server.sendall(b".")
+        candidate.failure = json.loads(self.fork_server.recv(MESSAGE_BYTES)) or candidate.failure
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -148,7 +165,7 @@ def _error_class(error: BaseException) -> str:
 
 
 def _same_output(printed: str, expected: str, tolerance: float) -> bool:
-    """Word by word. Only where the expected word has a decimal point are numbers compared."""
+    """Compare word by word, with a numeric tolerance only where the expected word has a point."""
     ours, theirs = expected.split(), printed.split()
     if ours == theirs or len(ours) != len(theirs):
         return ours == theirs

@@ -16,24 +16,29 @@ OPTIONS = [
 
 
 class AlwaysEqual(Exception):
+    """A solution returned an object that equals anything, and so would pass any assertion."""
+
     pass
 
 
 class Outcomes:
-    """For each test, None or its error class. A test that never ran has failed."""
+    """A pytest plugin that records each test's error class, or None. Tests that never ran fail."""
 
     def __init__(self) -> None:
         self.errors: dict[str, str | None] = {}
 
     def pytest_collection_finish(self, session: Any) -> None:
+        """Count every collected test as failed until it reports otherwise."""
         self.errors |= {item.nodeid: "exited early" for item in session.items}
 
     def pytest_exception_interact(self, node: Any, call: Any) -> None:
+        """Record the error class of a failed test, or of a file that could not be collected."""
         error = call.excinfo.value
         name = type(error.__cause__ or error if call.when == "collect" else error).__name__
         self.errors[node.nodeid] = "wrong output" if name in ("AssertionError", "Failed") else name
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        """Record a pass, and drop a test that its own marks skip or expect to fail."""
         if report.when == "call" and report.passed:
             self.errors[report.nodeid] = None
         elif report.skipped and (report.when == "setup" or "xfail" in report.keywords):
@@ -41,6 +46,7 @@ class Outcomes:
 
 
 def run_pytest(solution: ModuleType, tests: str, go_on: bool) -> list[str | None]:
+    """Run the source `tests` with pytest, and return each test's error class, or None."""
     import pytest
 
     _guard_results(solution)
@@ -48,11 +54,13 @@ def run_pytest(solution: ModuleType, tests: str, go_on: bool) -> list[str | None
     Path("test_solution.py").write_text(tests, encoding="utf-8")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     outcomes = Outcomes()
-    pytest.main([*OPTIONS, *([] if go_on else ["-x"]), "test_solution.py"], plugins=[outcomes])
+    options = OPTIONS if go_on else [*OPTIONS, "-x"]
+    pytest.main([*options, "test_solution.py"], plugins=[outcomes])
     return list(outcomes.errors.values())
 
 
 def _guard_results(solution: ModuleType) -> None:
+    """Make the solution's public functions raise if they return a value that equals anything."""
     classes = [c for c in vars(solution).values() if isinstance(c, type)]
     inside = False
 

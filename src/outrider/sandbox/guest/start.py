@@ -1,4 +1,4 @@
-"""A worker: a job as a JSON line in, its result as a JSON line out."""
+"""The entry point of a sandbox worker, which reads jobs and writes results as lines of JSON."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ import tempfile
 from pathlib import Path
 
 from .confinement import Confinement, libraries, lower_limit
+from .fork_server import ForkServer
 from .judge import Judge
-from .keeper import Keeper
 
 JUDGE_MEMORY_BYTES = 4 << 30
 RECURSION_LIMIT = 3000
 
 
 def main(temporary: str, seccomp_filter: str) -> None:
+    """Fork the fork server, and then serve jobs as the judge until stdin closes.
+
+    `seccomp_filter` is a BPF program in hex. If it is empty, nothing is confined.
+    """
     # PyTorch's threads wait for each other, so taking a core from one of them stalls them all.
     os.nice(19)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -42,20 +46,20 @@ def main(temporary: str, seccomp_filter: str) -> None:
         print(f"the kernel offers no Landlock ({error.strerror})", flush=True)
         return
 
-    to_keeper, to_judge = socket.socketpair()
+    to_fork_server, to_judge = socket.socketpair()
     if not os.fork():
-        to_keeper.close()
+        to_fork_server.close()
         with contextlib.suppress(ConnectionError, FileNotFoundError):  # the judge has died
-            Keeper(to_judge, scratch, confinement).serve()
+            ForkServer(to_judge, scratch, confinement).serve()
         os._exit(0)
     to_judge.close()
-    _judge(to_keeper, confinement)
-    to_keeper.close()
+    _judge(to_fork_server, confinement)
+    to_fork_server.close()
     os.wait()
 
 
-def _judge(keeper: socket.socket, confinement: Confinement | None) -> None:
-    # Tests come with a data set, so they are confined too, and kept off the worker's own lines.
+def _judge(fork_server: socket.socket, confinement: Confinement | None) -> None:
+    # Tests come from a data set, so they are confined too, and kept away from the worker's pipes.
     jobs, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     null = os.open(os.devnull, os.O_RDWR)
     for stream in 0, 1:
@@ -68,6 +72,6 @@ def _judge(keeper: socket.socket, confinement: Confinement | None) -> None:
         kind, limits, prelude, job = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, limits["seconds"] + 1)
         with contextlib.redirect_stderr(sys.stdout):
-            result = getattr(Judge(keeper, limits, prelude), kind)(**job)
+            result = getattr(Judge(fork_server, limits, prelude), kind)(**job)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(result), file=results, flush=True)

@@ -28,7 +28,7 @@ BUILDERS = {kind.__name__: build for kind, (_, build) in PARTS.items()}
 
 
 def encode(value: Any, other: Callable[[Any], Any]) -> Any:
-    """A subclass goes as its plain base. `other` encodes whatever is not data."""
+    """Encode a value as tagged JSON, and a subclass as its base. `other` encodes non-data."""
     if value is None or isinstance(value, (bool, float, str)):
         return value
     if isinstance(value, int) and value.bit_length() < 64:
@@ -48,6 +48,7 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
 
 
 def decode(data: Any, other: Callable[..., Any]) -> Any:
+    """Rebuild a value from `encode`'s output. `other(tag, *parts)` decodes unknown tags."""
     if isinstance(data, dict):
         raise ValueError("not an encoded value")
     if not isinstance(data, list):

@@ -1,4 +1,4 @@
-"""The fork server. It starts one candidate at a time, holds it to its limits, and ends it."""
+"""The fork server. It starts one candidate at a time, enforces its limits, and kills it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ CHANNEL = 3
 MESSAGE_BYTES = 1 << 16
 
 
-class Keeper:
+class ForkServer:
+    """Forks a confined candidate process for each of the judge's requests."""
+
     def __init__(self, judge: socket.socket, scratch: Path, confinement: Confinement | None):
         self.judge, self.scratch, self.confinement = judge, scratch, confinement
         self.judge_pid = os.getppid()
@@ -35,16 +37,20 @@ class Keeper:
             os.dup2(self.null, stream)
 
     def serve(self) -> None:
+        """Handle requests until the judge disconnects, and then remove the scratch folder."""
         try:
             while request := self.judge.recv(MESSAGE_BYTES):
-                self._keep(**json.loads(request))
+                self._run_candidate(**json.loads(request))
         finally:
             _remove([self.scratch])
 
-    def _keep(self, prelude: str, streams: bool, seconds: float, memory: int, output: int) -> None:
-        namespace, mapped = _prepared(prelude)
+    def _run_candidate(
+        self, prelude: str, streams: bool, seconds: float, memory: int, output: int
+    ) -> None:
+        """Fork a candidate, send its socket to the judge, and report any limit that it broke."""
+        namespace, mapped = _run_prelude(prelude)
         theirs, ours = (end.detach() for end in socket.socketpair())
-        files = [self._nameless_file() for _ in range(2 * streams)]
+        files = [self._anonymous_file(), self._anonymous_file()] if streams else []  # stdin, stdout
         pid = os.fork()
         if not pid:
             try:
@@ -68,7 +74,7 @@ class Keeper:
         if self.judge.recv(1):
             self.judge.sendall(json.dumps(breach).encode())
 
-    def _nameless_file(self) -> int:
+    def _anonymous_file(self) -> int:
         with tempfile.TemporaryFile(dir=self.scratch) as file:
             return os.dup(file.fileno())
 
@@ -86,23 +92,25 @@ class Keeper:
             lower_limit(kind, limit)
 
     def _watch(self, pid: int, seconds: float, output: int) -> str | None:
-        """Until the judge has seen enough, or a limit is broken."""
+        """Wait until the judge is done, or return the limit that the candidate has broken."""
         used = idle = 0.0
         while not select.select([self.judge], [], [], POLL_SECONDS)[0]:
-            before, (waiting, used, threads) = used, _state(pid)
+            before = used
+            waiting, used, threads = _state(pid)
             # Waiting for a busy machine, or for the judge, is not the candidate's fault.
-            idle += POLL_SECONDS * (waiting and used == before and _state(self.judge_pid)[0])
+            if waiting and used == before and _state(self.judge_pid)[0]:
+                idle += POLL_SECONDS
             if used + idle > seconds:
                 return "timed out"
             if threads > MOST_THREADS:
                 return "too many threads"
-            if self._overfull(output):
+            if self._scratch_too_full(output):
                 return "too much output"
         return None
 
-    def _overfull(self, output: int) -> bool:
+    def _scratch_too_full(self, output: int) -> bool:
         size = 0
-        with contextlib.suppress(OSError, RecursionError):  # it changes while we look
+        with contextlib.suppress(OSError, RecursionError):  # the candidate may be changing it
             for count, path in enumerate(self.scratch.rglob("*")):
                 size += path.stat().st_size
                 if size > output or count > MOST_FILES:
@@ -111,20 +119,20 @@ class Keeper:
 
 
 @functools.cache
-def _prepared(prelude: str) -> tuple[dict[str, Any], int]:
-    """Trusted imports, made once for all candidates, and the address space that is in use then."""
+def _run_prelude(prelude: str) -> tuple[dict[str, Any], int]:
+    """Run trusted imports once for all candidates. Return their names and the bytes now mapped."""
     namespace: dict[str, Any] = {}
     exec(prelude, namespace)
-    gc.freeze()  # else a candidate's first collection would copy every page
+    gc.freeze()  # otherwise a candidate's first collection would copy every page
     if sys.platform != "linux":
         return namespace, 0
     return namespace, int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
 def _state(pid: int) -> tuple[bool, float, int]:
-    """Whether a process is waiting, its CPU seconds, and its threads."""
+    """Return whether a process is waiting, its CPU seconds, and its number of threads."""
     if sys.platform != "linux":
-        return True, 0, 1  # so the limit is on the clock's time
+        return True, 0, 1  # without /proc, the limit is on wall-clock time
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     ticks = int(fields[11]) + int(fields[12])
     return fields[0] != "R", ticks / os.sysconf("SC_CLK_TCK"), int(fields[17])
