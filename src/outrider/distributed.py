@@ -1,4 +1,4 @@
-"""Several processes under torchrun. All run the same loop, and here they share work and agree.
+"""Sharing work and results between torchrun's ranks, which all run the same loop.
 
 With one process everything here is a plain call, and torch is not imported.
 """
@@ -28,12 +28,12 @@ class _World:
     rank: int = 0
     count: int = 1
     group: Any = None
-    """On gloo, so that Python objects never pass through a GPU."""
-    apart: bool = False
-    """Inside `each`, where the ranks run different code and must not wait for each other."""
+    """A gloo process group, so that Python objects never pass through a GPU."""
+    independent: bool = False
+    """True inside `each`, where the ranks run different code and must not wait for each other."""
     shared_error: BaseException | None = None
     failed: bool = False
-    """The last command ended in an error, so the others may be waiting for this rank."""
+    """Whether the last command ended in an error, so that others may be waiting for this rank."""
     exit_status: int | None = None
 
 
@@ -41,24 +41,31 @@ _world = _World()
 
 
 def world_size() -> int:
-    return 1 if _world.apart else _world.count
+    """Return the number of ranks that work together, which is 1 inside `each` and `once`."""
+    return 1 if _world.independent else _world.count
 
 
 def rank() -> int:
+    """Return this process's rank, which is 0 outside `joined`."""
     return _world.rank
 
 
 def is_first() -> bool:
+    """Return whether this is rank 0."""
     return _world.rank == 0
 
 
 def group() -> Any:
+    """Return the gloo process group, or None if this process has never joined one."""
     return _world.group
 
 
 @contextmanager
 def joined(device: str, timeout_seconds: float, even_alone: bool = False) -> Iterator[None]:
-    """Outside this, every process is alone again."""
+    """Work together with torchrun's other ranks inside this context, and alone outside it.
+
+    `even_alone` sets up a process group without torchrun too, since FSDP needs one.
+    """
     if _world.group is None and ("TORCHELASTIC_RUN_ID" in os.environ or even_alone):
         _join(device, timedelta(seconds=timeout_seconds))
     before = _world.rank, _world.count
@@ -81,6 +88,7 @@ def joined(device: str, timeout_seconds: float, even_alone: bool = False) -> Ite
 
 
 def gather(value: T) -> list[T]:
+    """Return every rank's value, in rank order. Every rank must call it."""
     if world_size() == 1:
         return [value]
     import torch.distributed as dist
@@ -91,15 +99,20 @@ def gather(value: T) -> list[T]:
 
 
 def each(work: Callable[[], T]) -> list[T]:
-    """Every rank's result. If one raises then all do, and so they can still save together."""
+    """Run `work` independently on every rank, and return all the results.
+
+    If it raises on one rank then it raises on all, so that they can still save a checkpoint
+    together.
+    """
     if world_size() == 1:
         return [work()]
-    result, error, _world.apart = None, None, True
+    result, error = None, None
+    _world.independent = True
     try:
         result = work()
     except (Exception, KeyboardInterrupt) as raised:
         error = raised
-    _world.apart = False
+    _world.independent = False
     outcomes: list[Any] = gather((result, error and _portable(error)))
     if error := error or next((theirs for _, theirs in outcomes if theirs), None):
         _world.shared_error = error
@@ -108,7 +121,7 @@ def each(work: Callable[[], T]) -> list[T]:
 
 
 def once(function: Callable[P, T]) -> Callable[P, T]:
-    """It runs on the first rank, and every rank gets the result."""
+    """Decorate a function so that only the first rank runs it, and every rank gets its result."""
 
     @functools.wraps(function)
     def shared(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -127,17 +140,21 @@ def met_by_all(error: Exception) -> Exception:
 
 
 def exiting_with(status: int) -> int:
-    """Note the status that this process is about to end with."""
+    """Record the exit status for the exit handler, and return it."""
     _world.exit_status = status
     return status
 
 
 def all_met(error: BaseException) -> bool:
+    """Return whether every rank has raised this error, so that collectives are still safe."""
     return world_size() == 1 or error is _world.shared_error
 
 
 def share(items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
-    """This rank's stretch of the items. The ranks of a team get the same one."""
+    """Return this rank's contiguous slice of the items, balanced by cost.
+
+    Each `team` consecutive ranks, such as a tensor-parallel group, get the same slice.
+    """
     if world_size() == 1:
         return list(items)
     middles = np.cumsum(costs) - np.divide(costs, 2)
@@ -146,13 +163,16 @@ def share(items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
 
 
 def in_step(passes: Iterator[T], filler: Callable[[], T]) -> Iterator[T]:
-    """As many as the busiest rank has, since every pass through a sharded model is collective."""
+    """Yield the passes, and then fillers until this rank has run as many as the busiest one.
+
+    Every pass through a sharded model is a collective, so all ranks must run the same number.
+    """
     if world_size() == 1:
         yield from passes
         return
     ours = list(passes)
     missing = max(gather(len(ours))) - len(ours)
-    yield from [*ours, *(filler() for _ in range(missing))]
+    yield from ours + [filler() for _ in range(missing)]
 
 
 def _join(device: str, timeout: timedelta) -> None:
@@ -193,7 +213,7 @@ def _leave(started_here: bool) -> None:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """A user's exception may not survive pickling."""
+    """Return an error that can be sent to other ranks, as a user's may not survive pickling."""
     if isinstance(error, InputError | KeyboardInterrupt) or type(error) is OSError:
         return error
     return InputError(f"Rank {rank()} failed: {traceback.format_exception_only(error)[-1].strip()}")

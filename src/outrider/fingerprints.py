@@ -1,4 +1,4 @@
-"""Short hashes, by which a stored result is known to come from the same data and the same code."""
+"""Short hashes that tell whether a stored result came from the same data and the same code."""
 
 import json
 import re
@@ -10,16 +10,17 @@ import xxhash
 
 
 def of_data(*values: Any) -> str:
-    """The same for values that JSON writes alike."""
+    """Hash values by their JSON form."""
     return xxhash.xxh3_64_hexdigest(json.dumps(values, default=_as_json).encode())
 
 
 def of_row(row: Mapping[Any, Any]) -> str:
-    """Neither the order of the columns counts, nor those that are empty."""
+    """Hash a row of a data set, ignoring the order of its columns and those that are None."""
     return of_data(sorted((str(name), cell) for name, cell in row.items() if cell is not None))
 
 
 def of_files(paths: list[Path]) -> str:
+    """Hash the contents of files, in the given order."""
     digest = xxhash.xxh3_64()
     for path in paths:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and the version of what is written."""
+"""Atomic writes of files and folders, JSONL and TOML readers, and the format version."""
 
 import errno
 import json
@@ -19,10 +19,11 @@ CONFIG_FILE = "config.toml"
 LARGEST_SETTINGS_FILE, DEEPEST_SETTINGS = 4 << 20, 32
 DEEP_KEY = re.compile(rf"""^[ \t\[]*+(?:[\w"'-]++ *+\. *+){{{DEEPEST_SETTINGS}}}""", re.M)
 MODEL_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors")
-"""Weights, which may be cut into other files each time that a model is saved."""
+"""Weight files. A new save may shard them differently, so old ones are never carried over."""
 
 
 def check_format(version: Any, path: Path) -> None:
+    """Refuse a file whose format version this release cannot read."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {version}, and this release reads 1 to "
@@ -31,11 +32,12 @@ def check_format(version: Any, path: Path) -> None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a settings file, without its format version."""
     return read_versioned_toml(path)[0]
 
 
 def read_versioned_toml(path: Path) -> tuple[dict[str, Any], int | None]:
-    """The values, and their format version if Outrider wrote the file."""
+    """Return a settings file's values, and its format version if Outrider wrote it."""
     try:
         if path.stat().st_size > LARGEST_SETTINGS_FILE:
             raise ValueError(f"it is larger than the limit of {LARGEST_SETTINGS_FILE >> 20} MB.")
@@ -57,11 +59,14 @@ def read_versioned_toml(path: Path) -> tuple[dict[str, Any], int | None]:
 
 
 def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
     inner = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, inner), default=0) if isinstance(value, dict | list) else 0
+    return 1 + max(map(_depth, inner), default=0)
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, and raise an `InputError` if that fails."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -69,20 +74,28 @@ def read_json(path: Path) -> Any:
 
 
 def lack_of_space(error: BaseException) -> str | None:
-    """safetensors passes on the system's message, but not its number."""
+    """Return the system's message if the error means a full disk, quota or file size limit.
+
+    It matches the text, because safetensors passes on the message but not the error number.
+    """
     causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
     return next((cause for cause in causes if cause in str(error)), None)
 
 
 def check_new_file(path: Path | None) -> None:
-    if path and path.exists():
+    """Refuse an output path that exists already or cannot be written to."""
+    if not path:
+        return
+    if path.exists():
         raise InputError(f"{path} exists already. Choose another --out.")
-    if path and not os.access(folder := next(p for p in path.parents if p.exists()), os.W_OK):
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write to {folder}.")
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for an atomic write: it appears at `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = _hidden(path, "partial")
     with staging.open("wb") as file:
@@ -92,18 +105,20 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Write text to a file atomically."""
     with whole_file(path) as file:
         file.write(text.encode())
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
+    """Write a JSONL file atomically."""
     with whole_file(path) as file:
         file.writelines(map(as_line, rows))
 
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the name `path` only once it is complete and on disk.
+    """Yield a staging folder, which is renamed to `path` once it is complete and on disk.
 
     If it replaces a folder, it keeps the files that a user had added there.
     """
@@ -141,37 +156,43 @@ def _carry_over(old: Path, new: Path) -> None:
 
 @contextmanager
 def shared_folder(path: Path) -> Iterator[Path]:
-    """A `whole_folder` that all ranks fill together."""
+    """Yield a staging folder like `whole_folder`, which all ranks fill together."""
     with ExitStack() as stack:
         yield distributed.once(lambda: stack.enter_context(whole_folder(path)))()
-        distributed.gather(None)
+        distributed.gather(None)  # a barrier: every rank has finished writing
         distributed.once(stack.close)()
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that half a folder is never taken for a whole one."""
-    doomed = _hidden(path, "removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    """Delete a folder. It is renamed first, so that a crash leaves no half of it under its name."""
+    removed = _hidden(path, "removed")
+    shutil.rmtree(removed, ignore_errors=True)
+    shutil.rmtree(path.rename(removed))
 
 
 def as_line(row: Any) -> bytes:
+    """Encode a row as one line of JSONL."""
     return json.dumps(row, default=_plain).encode() + b"\n"
 
 
 def append_rows(path: Path, rows: Iterable[Any]) -> None:
+    """Append rows to a JSONL file, and flush them to disk."""
     with path.open("ab") as file:
         file.writelines(map(as_line, rows))
     _sync(path)
 
 
 def read_rows(path: Path, *keys: str) -> list[dict[str, Any]]:
-    """Each must have the keys. A last line with no newline was torn by a crash, and is left out."""
+    """Read a JSONL file whose rows must have `keys`. A missing file has no rows.
+
+    A last line with no newline was cut short by a crash, and is left out.
+    """
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [parse_row(line, path, n, *keys) for n, line in enumerate(lines, 1) if line.strip()]
 
 
 def parse_row(line: bytes, path: Path, number: int, *keys: str) -> dict[str, Any]:
+    """Parse line `number` of the JSONL file `path`, which must be an object with `keys`."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):

@@ -1,6 +1,6 @@
-"""The one pool of worker processes. A question is a line of JSON, and so is its answer.
+"""A pool of worker processes, which read a request as a line of JSON and answer with another.
 
-They are plain subprocesses, as multiprocessing would run a script again that has no main guard.
+They are plain subprocesses, since multiprocessing would rerun a script that has no main guard.
 """
 
 import contextlib
@@ -57,12 +57,12 @@ class Worker:
 
 
 class WorkerPool:
-    """Workers that run one command, each in an environment of its own."""
+    """Workers that all run `command`, one for each of the `environments`."""
 
     def __init__(self, command: list[str], environments: Sequence[Mapping[str, str]]) -> None:
         self.workers = [Worker(command, environment) for environment in environments]
         self.threads = ThreadPoolExecutor(len(self.workers))
-        self.idle: LifoQueue[Worker] = LifoQueue()  # so that no more start than are needed
+        self.idle: LifoQueue[Worker] = LifoQueue()  # LIFO, so that only needed workers start
         for worker in reversed(self.workers):
             self.idle.put(worker)
         self.closed = False
@@ -98,5 +98,5 @@ class WorkerPool:
 
 
 def worker_count(wanted: int | None) -> int:
-    """The number of grading workers: by default one for each core, up to a limit."""
+    """Return the number of grading workers: `wanted`, or else one per core up to a limit."""
     return wanted or min(os.cpu_count() or 1, MOST_WORKERS)

@@ -24,7 +24,7 @@ Numbers = tuple[int, ...]
 
 @cache
 def _moves(numbers: Numbers) -> list[tuple[str, Numbers]]:
-    """Each legal step as it is written, with the numbers that it leaves, in ascending order."""
+    """Return each legal step as text, with the numbers that it leaves in ascending order."""
     moves = []
     for i, j in combinations(range(len(numbers)), 2):
         rest = numbers[:i] + numbers[i + 1 : j] + numbers[j + 1 :]
@@ -37,7 +37,7 @@ def _moves(numbers: Numbers) -> list[tuple[str, Numbers]]:
 
 @cache
 def _reachable(numbers: Numbers) -> Counter[int]:
-    """In how many ways each target can be made."""
+    """Count the ways in which each target can be made from the numbers."""
     if len(numbers) == 1:
         return Counter(numbers)
     ways = Counter[int]()
@@ -55,13 +55,17 @@ def _question(numbers: Numbers, target: int) -> str:
 
 
 def problems(split: str) -> list[Row]:
-    """In turn: a target that random steps tend to reach, any target, and two of the rarest."""
+    """Generate a split's problems.
 
-    def propose(rng: random.Random, place: int) -> Row:
+    Of every four, one has a target that random steps tend to reach, one has any reachable target,
+    and two have a target that can be made in the fewest ways.
+    """
+
+    def propose(rng: random.Random, index: int) -> Row:
         numbers = _numbers(rng)
         targets, ways = zip(*sorted(_reachable(numbers).items()), strict=True)
         rarest = [count == min(ways) for count in ways]
-        weights = [ways, None, rarest, rarest][place % 4]
+        weights = [ways, None, rarest, rarest][index % 4]
         (target,) = rng.choices(targets, weights)
         return {"question": _question(numbers, target), "answer": target, "numbers": list(numbers)}
 
@@ -69,7 +73,7 @@ def problems(split: str) -> list[Row]:
 
 
 def lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
-    """Random steps, with wherever they lead as the target."""
+    """Yield (prompt, response) pairs for pre-training: random steps, whose end is the target."""
     while True:
         numbers = left = _numbers(rng)
         steps = []

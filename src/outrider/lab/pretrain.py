@@ -1,4 +1,7 @@
-"""`--model lab:NAME`: a 0.6M-parameter Llama, taught a task's lessons on first use and cached."""
+"""`--model lab:NAME`: a 0.6M-parameter Llama, pre-trained for a task on first use and cached.
+
+A task's pre-training examples are called lessons.
+"""
 
 import logging
 import os
@@ -23,13 +26,14 @@ from outrider.user_code.process import seeded, without_progress_bars
 logger = logging.getLogger(__name__)
 
 LABS = {"countdown": countdown, "sums": sums}
-"""A lab's REVISION names its cache folder. Raise it whenever its lessons or training change."""
+"""A lab's REVISION is in its cache folder's name. Raise it when its lessons or training change."""
 STEPS, LEARNING_RATE = 2000, 3e-3
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}:"
 
 
 @without_progress_bars()
 def lab_model(name: str) -> Path:
+    """Return the folder of a lab model, pre-training it first if it is not in the cache."""
     if name not in LABS:
         raise InputError(f"There is no lab:{name}. The lab models are lab:{', lab:'.join(LABS)}.")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider")
@@ -55,7 +59,7 @@ def _tokenizer(words: list[str]) -> PreTrainedTokenizerFast:
 
 
 def _batches(lab: ModuleType, ids: dict[str, int]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Tokens, and labels that leave out the prompt and the padding."""
+    """Yield (B, T) token ids, and labels that mask the prompt and the padding."""
     lessons = lab.lessons(random.Random(0))
     while True:
         tokens, labels = [], []
@@ -69,6 +73,7 @@ def _batches(lab: ModuleType, ids: dict[str, int]) -> Iterator[tuple[torch.Tenso
 
 @without_progress_bars()
 def untrained(folder: Path) -> None:
+    """Save a lab model with random weights, and its tokenizer, for checks that need any model."""
     for each in _new(countdown):
         each.save_pretrained(folder)
 

@@ -1,4 +1,7 @@
-"""A problem's split follows from its content, so pre-training can avoid the held-out ones."""
+"""The splits of the lab tasks.
+
+A problem's split follows from its content, so pre-training can avoid the held-out problems.
+"""
 
 import random
 import zlib
@@ -7,18 +10,18 @@ from typing import Any
 
 SIZES = {"train": 4000, "validation": 400, "test": 1000}
 BATCH = 64
-"""Lessons in a step of pre-training."""
+"""The number of lessons in one step of pre-training."""
 Row = dict[str, Any]
 
 
 def split_of(numbers: Iterable[int], answer: int) -> str:
-    """The same numbers in another order are in the same split."""
+    """Return the split of a problem, which does not depend on the order of its numbers."""
     tenth = zlib.crc32(repr((sorted(numbers), answer)).encode()) % 10
     return {0: "validation", 1: "test"}.get(tenth, "train")
 
 
 def fill(split: str, propose: Callable[[random.Random, int], Row | None]) -> list[Row]:
-    """Distinct problems of a split. `propose` is told which place it is asked to fill."""
+    """Collect a split's distinct problems from `propose(rng, index)`, which may return None."""
     rng = random.Random(split)
     rows: dict[tuple[int, ...], Row] = {}
     while len(rows) < SIZES[split]:

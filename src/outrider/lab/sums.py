@@ -1,10 +1,10 @@
-"""Sums: add four signed numbers, by one of three routes.
+"""Sums: add four signed numbers, by one of three routes, which are orders of addition.
 
     sum 12 9 -14 -3  ->  cross 12 + -14 = -2 9 + -3 = 6 -2 + 6 = 4
 
 The model knows no number beyond ±15: its lessons write 12 + 9 = 15. So a route works only if its
-partial sums stay in range, and each problem has one that does. Lessons pick a route without
-looking at the problem, and one route rarely, which leaves RL something to find and to lose.
+partial sums stay in range, and each problem has one that does. Lessons pick a route without looking
+at the problem, and one route rarely, which leaves RL something to find and to lose.
 """
 
 import random
@@ -21,15 +21,18 @@ ROUTES = {
     "backward": [(3, 2), (4, 1), (5, 0)],
     "cross": [(0, 2), (1, 3), (4, 5)],
 }
-HABITS = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
-"""How often an unguided lesson takes each route."""
+ROUTE_SHARES = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
+"""How often a lesson that has no instruction takes each route."""
 OBEDIENCE = 0.7
-"""How often a lesson takes the route that it is told to, and not one by habit. Real models are
-steered in part too, and a group in which every rollout obeys has no advantage to learn from."""
-FAVOURED = ("backward", "forward", "backward", "cross", "backward")
-"""Problems take these in turn as the one route that works, which is mostly not the habit."""
+"""How often a lesson takes the route that its prompt names, and not one from `ROUTE_SHARES`.
+
+Real models also follow instructions only in part, and a group in which every rollout obeys has no
+advantage to learn from.
+"""
+WORKING_ROUTES = ("backward", "forward", "backward", "cross", "backward")
+"""Problems take these in turn as their only working route, which is mostly not the usual one."""
 PLACEBOS = ("care", "speed", "sense")
-"""`use care` is an instruction that the model knows, and that changes nothing."""
+"""Instructions, such as `use care`, that the model knows and that change nothing."""
 WORDS = ["sum", "use", "pose", "name", "+", "=", *ROUTES, *PLACEBOS]
 WORDS += map(str, range(-LIMIT, LIMIT + 1))
 REVISION = 2
@@ -41,11 +44,11 @@ METHOD_SETTINGS = {
     "psra": {"discovery": DISCOVERY},
     "discovery": DISCOVERY,
 }
-"""The model knows no English, so the methods ask it in its own words."""
+"""Prompts and settings for the methods, in the model's vocabulary, since it knows no English."""
 
 
 def work(terms: Sequence[int], route: str) -> tuple[str, int]:
-    """The solution as the model is taught to write it, and the result that it comes to."""
+    """Return a route's solution as the lessons write it, and its result, which may be wrong."""
     values, steps = list(terms), [route]
     for i, j in ROUTES[route]:
         values.append(max(-LIMIT, min(values[i] + values[j], LIMIT)))
@@ -54,9 +57,9 @@ def work(terms: Sequence[int], route: str) -> tuple[str, int]:
 
 
 def true_answer(question: str) -> int | None:
-    """The exact answer to any problem, the model's own included; None if it is ill-posed."""
+    """Return the exact answer to any problem, the model's own included; None if it is ill-posed."""
     words = question.split()
-    posed = len(words) == 5 and words[0] == "sum" and {*words[1:]} <= {*map(str, TERMS)}
+    posed = len(words) == 5 and words[0] == "sum" and set(words[1:]) <= set(map(str, TERMS))
     return sum(map(int, words[1:])) if posed else None
 
 
@@ -71,7 +74,7 @@ def _terms(rng: random.Random) -> list[int]:
 
 
 def _variant(rng: random.Random, solution: str) -> list[int]:
-    """Terms with the same sum: each operand of the solution's last step, split anew."""
+    """Return new terms with the same sum, by splitting each operand of the solution's last step."""
     left, _, right, _, _ = solution.split()[-5:]
     terms = []
     for operand in int(left), int(right):
@@ -81,27 +84,35 @@ def _variant(rng: random.Random, solution: str) -> list[int]:
 
 
 def problems(split: str) -> list[Row]:
-    def propose(rng: random.Random, place: int) -> Row | None:
+    """Generate a split's problems, each of which exactly one route solves."""
+
+    def propose(rng: random.Random, index: int) -> Row | None:
         terms = _terms(rng)
-        answer, favoured = sum(terms), FAVOURED[place % len(FAVOURED)]
+        answer, working = sum(terms), WORKING_ROUTES[index % len(WORKING_ROUTES)]
         if split_of(terms, answer) != split:
             return None
         routes = [route for route in ROUTES if work(terms, route)[1] == answer]
-        if routes != [favoured]:
+        if routes != [working]:
             return None
-        return {"question": _question(terms), "answer": answer, "numbers": terms, "route": favoured}
+        return {"question": _question(terms), "answer": answer, "numbers": terms, "route": working}
 
     return fill(split, propose)
 
 
 def lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
-    """Solving unguided, as told or as shown; posing a problem for a solution; naming a route."""
+    """Yield (prompt, response) pairs for pre-training.
+
+    They teach the model to solve a problem with no instruction, by a named route, or after an
+    example; to pose a problem for a solution; and to name a solution's route.
+    """
     while True:
         yield from islice(_short_lessons(rng), 9 * BATCH)
-        yield from islice(_shown_lessons(rng), BATCH)  # twice as long, so in batches of their own
+        yield from islice(
+            _one_shot_lessons(rng), BATCH
+        )  # twice as long, so in batches of their own
 
 
-def _shown_lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
+def _one_shot_lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
     while True:
         example, terms, route = _terms(rng), _terms(rng), rng.choice(list(ROUTES))
         if split_of(example, sum(example)) == split_of(terms, sum(terms)) == "train":
@@ -113,11 +124,13 @@ def _short_lessons(rng: random.Random) -> Iterator[tuple[str, str]]:
     while True:
         terms = _terms(rng)
         (kind,) = rng.choices(["solve", "placebo", "use", "pose", "name"], [41, 4, 14, 39, 2])
-        habitual = kind in ("solve", "placebo")
-        (route,) = rng.choices(list(HABITS), list(HABITS.values()) if habitual else None)
+        unguided = kind in ("solve", "placebo")
+        (route,) = rng.choices(
+            list(ROUTE_SHARES), list(ROUTE_SHARES.values()) if unguided else None
+        )
         told = route
         if kind == "use" and rng.random() > OBEDIENCE:
-            (route,) = rng.choices(list(HABITS), list(HABITS.values()))
+            (route,) = rng.choices(list(ROUTE_SHARES), list(ROUTE_SHARES.values()))
         solution, result = work(terms, route)
         variant = _variant(rng, solution) if kind == "pose" else terms
         if kind == "pose" and not result == sum(terms) == sum(variant):

@@ -20,10 +20,12 @@ THINGS = [
 
 
 class Kind(NamedTuple):
+    """One kind of problem: how to make its numbers, and its story templates."""
+
     numbers: Callable[[int, int, int], tuple[int, int, int, int]]
-    """From three small numbers, the story's a, b and c, and its answer."""
+    """Maps three small random numbers to the story's a, b and c, and its answer."""
     stories: list[str]
-    """In these, {p} and {q} are people and {x} is a kind of thing."""
+    """Templates in which {p} and {q} are people and {x} is a kind of thing."""
 
 
 KINDS = {
@@ -118,7 +120,7 @@ KINDS = {
 
 
 def stories(split: str) -> list[tuple[str, str]]:
-    """(operation, story) pairs. Every fourth story of each kind is held out."""
+    """Return a split's (operation, template) pairs. Every fourth of each kind is held out."""
     return [
         (operation, story)
         for operation, kind in KINDS.items()
@@ -128,6 +130,7 @@ def stories(split: str) -> list[tuple[str, str]]:
 
 
 def word_problems(split: str) -> list[dict[str, Any]]:
+    """Generate a split's distinct problems, taking its templates in turn."""
     rng, choices = random.Random(split), stories(split)
     rows: dict[str, dict[str, Any]] = {}
     while len(rows) < SIZES[split]:

@@ -1,8 +1,8 @@
-"""The one place where Outrider enters a model's forward pass.
+"""The hook by which Outrider supplies its own attention to a `transformers` model.
 
-The fast path runs the model on a single row of tokens from many sequences. Everything but
-attention treats tokens one by one, so only attention must know which token may see which. The
-caller passes that as an `attend` function, which `transformers` hands down to every layer.
+The fast path runs the model on a single row of tokens from many sequences. Everything but attention
+treats tokens one by one, so only attention must know which token may see which. The caller passes
+that as an `attend` function, which `transformers` hands down to every layer.
 
 Shapes: T tokens, H query heads, G key-value heads, D head size.
 """
@@ -17,6 +17,8 @@ IMPLEMENTATION = "outrider"
 
 
 class Layer(NamedTuple):
+    """The attention settings of one decoder layer. `window` is its sliding window, if any."""
+
     number: int
     scale: float
     window: int | None
@@ -30,6 +32,7 @@ Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 def hidden_states(
     model: PreTrainedModel, tokens_T: Tensor, positions_T: Tensor, attend: Attend
 ) -> Tensor:
+    """Run the model without its output layer on one row of tokens. Return (T, hidden size)."""
     output = model.base_model(
         input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, attend=attend
     )
@@ -37,10 +40,12 @@ def hidden_states(
 
 
 def soft_cap(values: Tensor, cap: float | None) -> Tensor:
+    """Squash values into (−cap, cap) with tanh, as Gemma 2 does. With no cap, return them as is."""
     return cap * (values / cap).tanh() if cap else values
 
 
 def logit_cap(model: PreTrainedModel) -> float | None:
+    """Return the model's soft cap on its final logits, if it has one."""
     return getattr(model.config, "final_logit_softcapping", None)
 
 

@@ -1,4 +1,4 @@
-"""What a folder of weights may hold, beside a plain Hugging Face model."""
+"""Recognising folders that hold something other than a plain Hugging Face model."""
 
 import shlex
 from pathlib import Path
@@ -9,6 +9,7 @@ ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
 
 
 def refuse_shards(folder: Path) -> None:
+    """Raise, with the command that merges it, if `folder` is our or verl's sharded checkpoint."""
     if (folder / SHARDS).is_dir():
         raise InputError(
             f"{folder} is a sharded checkpoint. Make a model of it with: outrider export "

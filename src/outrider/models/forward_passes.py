@@ -1,4 +1,4 @@
-"""Sequences cut into forward passes: prefix trees on the fast path, and else padded batches."""
+"""Splitting sequences into forward passes: prefix trees on the fast path, else padded batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,10 +14,14 @@ from outrider.models.tree_attention import attend_over
 from outrider.types import Ints
 
 ForwardPass = tuple[list[int], Sequence[Ints], int, Callable[[Policy], Tensor]]
+"""The indices of a pass's inputs, the output rows of each, its token count, and its function.
+
+The function returns one row per token: hidden states on the fast path, and logits otherwise.
+"""
 
 
 def forward_passes(inputs: list[Ints], budget: int, fast: bool) -> Iterator[ForwardPass]:
-    """Which inputs each pass holds, the rows of each one's tokens, its size, and how to run it."""
+    """Split `inputs` into passes of about `budget` tokens each."""
     return (_packed if fast else _padded)(inputs, budget)
 
 
@@ -41,7 +45,7 @@ def _padded(inputs: list[Ints], budget: int) -> Iterator[ForwardPass]:
         count = max(1, budget // width)
         members, longest_first = longest_first[:count], longest_first[count:]
         paths = [row * width + np.arange(len(inputs[m])) for row, m in enumerate(members)]
-        # A causal model never looks right, so padding there needs no mask.
+        # A causal model never attends to later tokens, so right padding needs no mask.
         tokens = np.stack([np.pad(inputs[m], (0, width - len(inputs[m]))) for m in members])
         yield members, paths, tokens.size, partial(_padded_logits, tokens)
 

@@ -17,28 +17,34 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that a run uses, and the dtype in which it computes."""
+
     device: torch.device
     dtype: torch.dtype
 
     @property
     def cuda(self) -> bool:
+        """Whether the device is a CUDA GPU."""
         return self.device.type == "cuda"
 
     @property
     def master(self) -> torch.dtype:
-        """Of trained weights and of log-probs. Updates of 1e-6 would vanish in bf16."""
+        """The dtype of trained weights and log-probs: at least fp32, as bf16 loses tiny updates."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @property
     def precision(self) -> Any:
+        """The name of the compute dtype, as `--precision` spells it."""
         return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return a context for mixed precision, which does nothing unless the dtype is bf16."""
         # A cache of cast weights cannot be captured in a CUDA graph, and no weight is used twice.
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def free_bytes(self) -> int:
+        """Return the GPU's free memory, or on a CPU this process's share of the available RAM."""
         if self.cuda:
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.device)[0]
@@ -46,6 +52,7 @@ class Hardware:
 
 
 def choose_hardware(device: str, precision: str) -> Hardware:
+    """Resolve `--device` and `--precision`. The default is bf16 where the hardware has it."""
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: PyTorch finds no CUDA device on this machine.")
     if device != "cpu" and torch.cuda.is_available():
@@ -55,12 +62,12 @@ def choose_hardware(device: str, precision: str) -> Hardware:
         _keep_freed_memory()
     if precision == "fp64" and device == "cuda":
         raise InputError("--precision fp64 is for checks on the CPU. Add --device cpu.")
-    usual = torch.bfloat16 if fast_bf16 else torch.float32
-    return Hardware(torch.device(device), DTYPES.get(precision, usual))
+    default = torch.bfloat16 if fast_bf16 else torch.float32
+    return Hardware(torch.device(device), DTYPES.get(precision, default))
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large tensors back to the kernel, and faulting them in again is slow."""
+    """Stop glibc from returning freed tensors to the kernel, as faulting them in again is slow."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

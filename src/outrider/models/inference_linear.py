@@ -9,7 +9,10 @@ TYPICAL_ROWS = 64
 
 
 class InferenceLinear(nn.Module):
-    """On x86 the weight is packed for oneDNN, which is up to 3 times faster on a few rows."""
+    """A frozen `nn.Linear` whose weight is already in the compute dtype.
+
+    On x86 the weight is also packed for oneDNN, which is up to 3 times faster on a few rows.
+    """
 
     def __init__(self, linear: nn.Linear, hardware: Hardware) -> None:
         super().__init__()
@@ -21,6 +24,7 @@ class InferenceLinear(nn.Module):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, TYPICAL_ROWS)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer in the compute dtype."""
         x = x.to(self.dtype)
         if self.packed:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")

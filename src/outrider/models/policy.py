@@ -27,28 +27,35 @@ from outrider.user_code.process import seeded, without_progress_bars
 T = TypeVar("T")
 CPU = torch.device("cpu")
 MERGED_FILE = ".merged-lora"
-"""Marks a model whose weights differ from bf16 numbers by an update that rounding must keep."""
+"""Marks a model with a merged LoRA update, which loading in bf16 must not round away."""
 
 
 @dataclass
 class Policy:
+    """A loaded causal LM, with its LoRA adapters and its FSDP sharding if it has them."""
+
     source: ModelSource
     hardware: Hardware
     fast: bool
+    """Whether the model uses Outrider's attention, and with it prefix trees and the fast sampler.
+    """
     model: PreTrainedModel
     """Always in eval mode: dropout would make the trained policy differ from the sampled one."""
     skeleton: PreTrainedModel
-    """The same without weights, adapters or sharding."""
+    """A copy of `model` on the meta device, without adapters or sharding."""
     adapters: Any = None
-    """The `PeftModel` around `model`, with LoRA."""
+    """The `PeftModel` around `model`, or None without LoRA."""
     root: nn.Module | None = None
-    """If it is sharded. Then every method here must be called on all ranks."""
+    """The FSDP root of a sharded model. If it is set, all ranks must call each method together."""
     offloaded: bool = False
     unrounded: dict[str, Tensor] = field(default_factory=dict)
-    """With LoRA in bf16, on the first rank: the base's weights, if its files have more digits."""
+    """The base weights as stored, if they are more precise than the bf16 in which LoRA trains.
+
+    Only the first rank keeps them, so that the merged model that it saves loses no precision.
+    """
 
     def __post_init__(self) -> None:
-        # During a pass, a sharded model shows other tensors under these names.
+        # Kept here, because during a pass FSDP puts unsharded tensors under the same names.
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
 
     @classmethod
@@ -65,11 +72,18 @@ class Policy:
         offload: bool = False,
         seed: int = 0,
     ) -> "Policy":
+        """Load the model, add LoRA adapters and shard it, as the arguments ask.
+
+        `checkpoint` is a folder from which the trained weights are restored. `seed` fixes any
+        random initialisation, such as that of new adapters.
+        """
         lora = lora if lora and lora.rank else None
         full_training = train and not lora
         shards = checkpoint / SHARDS if checkpoint and (checkpoint / SHARDS).is_dir() else None
         checkpoint = None if shards else checkpoint
-        dtype = ("auto" if sharded else hardware.master) if full_training else hardware.dtype
+        dtype: Any = hardware.dtype
+        if full_training:
+            dtype = "auto" if sharded else hardware.master  # sharding casts layer by layer
         with seeded(seed):
             model = _read(source, checkpoint if full_training else None, dtype, fast)
         model.to(CPU if sharded else hardware.device).requires_grad_(full_training)
@@ -78,7 +92,8 @@ class Policy:
             adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
         unrounded = {}
         stored_dtype = getattr(source.config, "dtype", None)
-        if lora and train and dtype == torch.bfloat16 != stored_dtype and distributed.is_first():
+        loses_precision = dtype == torch.bfloat16 and stored_dtype != torch.bfloat16
+        if lora and train and loses_precision and distributed.is_first():
             exact = _read(source, None, "auto", fast).named_parameters()
             unrounded = {name: p.detach().clone() for name, p in exact if p.dtype != dtype}
         model.eval()
@@ -95,33 +110,44 @@ class Policy:
         return policy
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that require gradients, by name."""
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def run(self, forward: Callable[[], T]) -> T:
+        """Call `forward`, through the FSDP root if there is one, which gathers its weights."""
         if not self.root:
             return forward()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view")  # none is changed
+            # The warning is about changing the output in place, which no caller does.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view")
             return self.root(forward)
 
     def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Whole and one at a time, under the names that they have without adapters."""
-        for name in filter(lambda name: ".lora_" not in name, self.parameters):
+        """Yield the unsharded weights one at a time, under their names in the plain model.
+
+        With `merged`, each LoRA update is added to its base weight.
+        """
+        for name in self.parameters:
+            if ".lora_" in name:
+                continue
             layer, adapted, kind = name.partition(".base_layer.")
             merges = adapted and kind == "weight" and merged
-            weight = self._whole(name, None if merges else dtype)
+            weight = self._unsharded(name, None if merges else dtype)
             name = name.replace(".base_layer.", ".")
             if name in self.unrounded and dtype != torch.bfloat16:
                 weight = self.unrounded[name].to(weight.device, dtype)
             if merges:
-                a, b = (self._whole(f"{layer}.lora_{x}.default.weight") for x in "AB")
+                a, b = (self._unsharded(f"{layer}.lora_{x}.default.weight") for x in "AB")
                 module = self.model.get_submodule(layer)
                 change = module.scaling["default"] * b @ a
                 weight = rounded(weight + (change.T if module.fan_in_fan_out else change), dtype)
             yield name, weight
 
     def fingerprint(self) -> str:
-        """From a spread of every weight, rounded so that loading in bf16 changes nothing."""
+        """Hash an evenly spaced sample of each weight, ignoring LoRA adapters.
+
+        The weights are rounded to bf16 first, so the precision of loading does not matter.
+        """
         digest = hashlib.sha256()
         for _, weight in self.weights(torch.bfloat16, merged=False):
             picked = weight.flatten()[:: max(1, weight.numel() // 4096)].contiguous()
@@ -129,7 +155,7 @@ class Policy:
         return digest.hexdigest()[:16]
 
     def for_sampling(self) -> PreTrainedModel:
-        """The current weights, laid out for decoding. It shares what it does not convert."""
+        """Return a model for decoding, which shares every weight that needs no conversion."""
         shared = not (self.adapters or self.root)
         weights = self.parameters if shared else dict(self.weights(self.hardware.dtype))
         model = _with_weights(self.skeleton, weights).to(self.hardware.device)
@@ -140,21 +166,21 @@ class Policy:
         return model
 
     def save_trained(self, folder: Path) -> None:
-        """The weights that training changes: the adapters, or else the whole model."""
+        """Save the weights that training changes: the adapters, or else the complete model."""
         if not self.adapters:
             return self.save_whole(folder)
-        weights = {f"base_model.model.{name}": self._whole(name) for name in self.trainable()}
+        weights = {f"base_model.model.{name}": self._unsharded(name) for name in self.trainable()}
         self._save(self.adapters, folder, state_dict=weights)
 
     def save_whole(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """A model for plain `from_pretrained`, by default with no update rounded away."""
+        """Save a complete model for `from_pretrained`, by default in the master dtype."""
         device = CPU if distributed.is_first() else "meta"
         weights = {name: w.to(device) for name, w in self.weights(dtype or self.hardware.master)}
         self._save(_with_weights(self.skeleton, weights), folder)
         if self.adapters:
             distributed.once((folder / MERGED_FILE).touch)()
 
-    def _whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    def _unsharded(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         weight = self.parameters[name].detach().to(self.hardware.device, dtype)
         return weight.full_tensor() if self.root else weight
 
@@ -196,6 +222,7 @@ def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) 
 
 
 def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedModel:
+    """Merge a saved LoRA adapter into the model, without rounding its update away in bf16."""
     import peft
     from peft.tuners.lora import LoraLayer
 
@@ -208,11 +235,9 @@ def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedMod
             f"If tokens were added to it: {MERGE_FIRST}"
         ) from error
     for layer in adapted.modules():
-        weight = (
-            getattr(layer.get_base_layer(), "weight", None)
-            if isinstance(layer, LoraLayer)
-            else None
-        )
+        if not isinstance(layer, LoraLayer):
+            continue
+        weight = getattr(layer.get_base_layer(), "weight", None)
         if weight is not None and weight.dtype == torch.bfloat16:
             weight.data = weight.data.float()
             layer.merge()
@@ -223,6 +248,7 @@ def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedMod
 
 
 def _with_weights(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
+    """Copy a model's modules, with `weights` as its frozen parameters. No weight is copied."""
     new = {
         id(p): nn.Parameter(weights[name].detach(), False) for name, p in model.named_parameters()
     }
@@ -230,20 +256,21 @@ def _with_weights(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreT
 
 
 def weightless(source: ModelSource) -> PreTrainedModel:
+    """Build the model on the meta device, so that it has shapes but takes no memory."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
 
 
 def check_lora(source: ModelSource, lora: LoraConfig) -> None:
-    """Refuse targets that name no layer, on a model that has no weights yet."""
+    """Refuse LoRA targets that name no layer, before any weights are loaded."""
     if not (lora.rank and lora.targets):
         return
     skeleton = weightless(source)
-    ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+    embeddings = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
     layers = [
         name
         for name, module in skeleton.named_modules()
-        if module not in ends and any(p.ndim == 2 for p in module.parameters(recurse=False))
+        if module not in embeddings and any(p.ndim == 2 for p in module.parameters(recurse=False))
     ]
     for target in lora.targets:
         if not any(name.endswith(f".{target}") for name in layers):
@@ -256,7 +283,8 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
 def add_adapters(
     model: PreTrainedModel, lora: LoraConfig, checkpoint: Path | None, revision: str | None = None
 ) -> Any:
-    import peft  # slow to import, and most runs do without
+    """Wrap the model in a `PeftModel`, with new adapters or with those saved in `checkpoint`."""
+    import peft  # slow to import, and only runs with LoRA need it
 
     if checkpoint:
         return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True)

@@ -1,4 +1,4 @@
-"""Packing: sequences that begin alike share those tokens, and nothing is padded.
+"""Packing sequences into prefix trees: common prefixes are stored once, and nothing is padded.
 
 One rule covers a system prompt common to all problems, a prompt common to a group, and rollouts
 that start with the same words.
@@ -15,7 +15,11 @@ from outrider.types import Ints
 
 @dataclass
 class PrefixTree:
-    """A node is a token in a context. Each sequence adds a run of nodes, which ends its path."""
+    """Sequences packed into one row of nodes. A node is a token together with its prefix.
+
+    A member's path is the list of its nodes. It starts with nodes that it shares with the member
+    before it, and ends with a run of new ones.
+    """
 
     members: list[int] = field(default_factory=list)
     """Which of the packed sequences this tree holds."""
@@ -26,6 +30,7 @@ class PrefixTree:
     size: int = 0
 
     def add(self, member: int, sequence: Ints, shared: int) -> None:
+        """Add a sequence whose first `shared` tokens are those of the last one added."""
         run = sequence[shared:]
         nodes = np.arange(self.size, self.size + len(run))
         self.paths.append(np.concatenate([self.paths[-1][:shared], nodes]) if shared else nodes)
@@ -35,16 +40,21 @@ class PrefixTree:
 
     @property
     def tokens(self) -> Ints:
+        """The token id of each node."""
         return np.concatenate(self.runs, dtype=np.int64)
 
     @property
     def positions(self) -> Ints:
+        """The position of each node in its sequences."""
         pairs = zip(self.paths, self.runs, strict=True)
         return np.concatenate([np.arange(len(path) - len(run), len(path)) for path, run in pairs])
 
 
 def pack(sequences: Sequence[Ints], budget: int) -> Iterator[PrefixTree]:
-    """Trees of at most `budget` nodes, unless a sequence, or twice a shared prefix, is longer."""
+    """Pack sequences into trees of at most `budget` nodes.
+
+    A tree is larger only where one sequence, or twice a shared prefix, exceeds the budget.
+    """
     # In sorted order, a sequence's longest shared prefix is with the one before it.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
     lengths = [len(sequences[member]) for member in order]
@@ -59,7 +69,7 @@ def pack(sequences: Sequence[Ints], budget: int) -> Iterator[PrefixTree]:
 
 
 def _cut(lengths: list[int], shared: list[int], start: int, budget: int) -> int:
-    """Where a tree ends. The next one must run its prefix again, so cut where that is short."""
+    """Return where a tree ends: at a short shared prefix, since the next tree must repeat it."""
     size, best = lengths[start], None
     for i in range(start + 1, len(lengths)):
         added = lengths[i] - shared[i]

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 PERIOD = 65521
-"""A prime, so that the pattern of thresholds lines up with no row length."""
+"""The period of the rounding thresholds. It is prime, so that it lines up with no row length."""
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weight in `dtype`, and unchanged in the mean.
+    """Cast a weight to `dtype`, using stochastic rounding if that is bf16.
 
-    Rounding to the nearest bf16 number would undo every change to a bf16 base that is below half
-    a step, which is most of a LoRA update. So each number is rounded up or down at a threshold of
-    its own. The thresholds are fixed, so the same weights always give the same result.
+    Rounding to the nearest bf16 number would undo every change to a bf16 base that is below half a
+    step, which is most of a LoRA update. So each number is rounded up or down at a threshold of its
+    own, which keeps the mean. The thresholds are fixed, so the same weights always give the same
+    result.
     """
     if dtype != torch.bfloat16 or weight.dtype == dtype:
         return weight.to(dtype)

@@ -18,24 +18,32 @@ from outrider.models.hardware import Hardware
 
 
 class Root(nn.Module):
-    """Holds what no layer does. That stays whole from a forward pass until its backward pass,
-    so the output layer's weight can be used in between."""
+    """The FSDP root: it owns the parameters that are outside the decoder layers.
+
+    They stay unsharded from a forward pass until its backward pass, so the output layer's weight
+    can be used in between.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, work: Callable[[], Any]) -> Any:
+        """Call `work`, so that FSDP's hooks run around it."""
         return work()
 
 
 def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
-    """Layer by layer, so that the whole model is never on a device, or anywhere in fp32."""
+    """Shard the model with FSDP2, and return its root.
+
+    It goes layer by layer, so that the unsharded model is never on a GPU, nor anywhere in fp32.
+    """
     options: dict[str, Any] = {
         "mesh": init_device_mesh(hardware.device.type, (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(hardware.dtype, hardware.master, None, False),
-        **({"offload_policy": CPUOffloadPolicy(pin_memory=hardware.cuda)} if offload else {}),
     }
+    if offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.cuda)
     root = Root(model)
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     for module in *layers, root:
@@ -43,14 +51,14 @@ def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
             if weight.requires_grad and weight.dtype != hardware.master:
                 weight.data = weight.data.to(hardware.master)
         unit: Any = fully_shard(module, reshard_after_forward=module is not root, **options)
-        # The loss is already over the whole batch's divisor.
+        # The loss normaliser already covers all ranks, so gradients are summed, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     return root
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """As safetensors: the usual format of torch.distributed.checkpoint has pickled metadata."""
+    """Save sharded tensors as safetensors, since DCP's default format has pickled metadata."""
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=distributed.group())
@@ -59,12 +67,14 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Path) -> set[str]:
-    """Fill those that the folder has, however it was sharded, and return their names."""
+    """Load in place those of `tensors` that the folder has, and return their names.
+
+    The folder may have been saved with any number of ranks.
+    """
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored = tensors.keys() & reader.read_metadata().state_dict_metadata.keys()
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "torch.distributed is disabled"
-        )  # one process loads alone
+        # Each process loads on its own, which is intended.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load({name: tensors[name] for name in stored}, storage_reader=reader, no_dist=True)
     return stored

@@ -1,4 +1,4 @@
-"""What can be known of a model before its weights load."""
+"""Finding and checking a model's config and tokenizer, before its weights are loaded."""
 
 import contextlib
 import json
@@ -32,6 +32,8 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model that has been checked but not loaded: its location, config and tokenizer."""
+
     name: str
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
@@ -43,7 +45,7 @@ class ModelSource:
 
     @distributed.once
     def fingerprint(self) -> str:
-        """Of the files that hold the weights, wherever they are. It downloads them if need be."""
+        """Hash the weight files, the config and any adapter, downloading them if necessary."""
         try:
             files = self._weight_files()
             settings = json.loads(Path(self._file("config.json")).read_bytes())
@@ -73,10 +75,12 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
+        """The longest sequence that the model supports, if its config says."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
     def fast_path_obstacle(self) -> str | None:
+        """The reason why the model cannot use the fast path, or None if it can."""
         if self.config.model_type not in FAST_FAMILIES:
             return f"{self.config.model_type} models have no fast path"
         if getattr(self.config, "use_bidirectional_attention", False):
@@ -90,6 +94,7 @@ class ModelSource:
 
 
 def inspect_adapter(folder: Path, base: str | None, revision: str | None = None) -> ModelSource:
+    """Check a LoRA adapter's folder and its base model, which `base` overrides if given."""
     settings = read_json(folder / ADAPTER_FILE)
     revision = revision or (None if base else settings.get("revision"))
     try:
@@ -109,6 +114,7 @@ def inspect_adapter(folder: Path, base: str | None, revision: str | None = None)
 
 
 def inspect_model(name: str, revision: str | None = None) -> ModelSource:
+    """Check that a folder, Hub id or `lab:NAME` is a causal LM that Outrider can train."""
     if name.startswith("lab:"):
         name = str(lab_model(name.removeprefix("lab:")))
     folder = Path(name)
@@ -128,16 +134,15 @@ def inspect_model(name: str, revision: str | None = None) -> ModelSource:
         advice = "Check its name, and that you have access to it."
         raise InputError(f"Cannot open the model {name}. {advice} ({first_line(error)})") from error
     # BERT and its kin have causal heads too, but attend both ways unless they are decoders.
-    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
+    is_decoder = getattr(config, "is_decoder", False)
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or encoder:
         raise InputError(f"{name} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantised. Give the model with its full-precision weights.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{name} has no tokenizer files. Save its tokenizer to the same folder.")
-    name = str(folder.absolute()) if folder.is_dir() else name  # adapters store it
+    name = str(folder.absolute()) if folder.is_dir() else name  # adapters save this path
     end_tokens = _end_tokens(name, revision, config, tokenizer)
     return ModelSource(name, config, tokenizer, end_tokens, revision=revision)
 
@@ -145,7 +150,7 @@ def inspect_model(name: str, revision: str | None = None) -> ModelSource:
 def _end_tokens(
     name: str, revision: str | None, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> frozenset[int]:
-    """A model may declare them in three places, and chat models often differ between them."""
+    """Collect the end tokens from all three places that declare them, as these often differ."""
     declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
     with contextlib.suppress(OSError):  # the file is optional
         declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)

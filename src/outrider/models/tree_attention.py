@@ -21,13 +21,14 @@ from outrider.types import Ints
 
 LEAST_TILE_QUERIES = 96
 MOST_TILES = 6
-"""Each tile keeps its own copy of its keys for the backward pass."""
+"""The most tiles per run. Each tile keeps its own copy of its keys for the backward pass."""
 PADDING_ALLOWED = 1.25
 CALL_OVERHEAD = 4096
 """The fixed cost of one more attention call, in query-key pairs."""
 
 
 def attend_over(tree: PrefixTree, config: PreTrainedConfig, hardware: Hardware) -> Attend:
+    """Return the `attend` function for a tree: FlashAttention where it can run, else tiles."""
     flash = (
         hardware.cuda
         and hardware.dtype == torch.bfloat16
@@ -38,28 +39,34 @@ def attend_over(tree: PrefixTree, config: PreTrainedConfig, hardware: Hardware) 
 
 
 class VarlenAttention:
-    """One FlashAttention call. With fewer queries than keys, it aligns them at the end."""
+    """Tree attention as one variable-length FlashAttention call.
+
+    Each member's run is the queries, and its path is the keys. With fewer queries than keys,
+    FlashAttention aligns the causal mask at the end, which is where the run lies in the path.
+    """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         paths = [path for path, run in zip(tree.paths, tree.runs, strict=True) if len(run)]
-        lengths = [len(run) for run in tree.runs if len(run)], [len(path) for path in paths]
+        query_lengths = [len(run) for run in tree.runs if len(run)]
+        lengths = query_lengths, [len(path) for path in paths]
         self.keys = torch.from_numpy(np.concatenate(paths)).to(device)
         self.starts = [torch.tensor([0, *n], device=device).cumsum(0).int() for n in lengths]
         self.longest = [max(n) for n in lengths]
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Return the attention output of every node, in the shapes of `Attend`."""
         repeats = query.shape[1] // key.shape[1]
         key, value = (x[self.keys].repeat_interleave(repeats, dim=1) for x in (key, value))
         window = (layer.window - 1 if layer.window else -1, 0)
-        (query_starts, key_starts), (most_queries, most_keys) = self.starts, self.longest
+        (query_starts, key_starts), (max_queries, max_keys) = self.starts, self.longest
         return varlen_attn(  # type: ignore[return-value]
-            query.contiguous(), key, value, query_starts, key_starts, most_queries, most_keys,
+            query.contiguous(), key, value, query_starts, key_starts, max_queries, max_keys,
             scale=layer.scale, window_size=window,
         )  # fmt: skip
 
 
 class _Tile(NamedTuple):
-    """Consecutive queries, which are the last nodes of `keys`."""
+    """A number of consecutive queries, which are the last nodes of `keys`."""
 
     queries: int
     keys: Ints
@@ -74,13 +81,14 @@ class _Stack(NamedTuple):
 
 
 class TiledAttention:
-    """For any device and precision: a few batched calls, whatever the number of sequences."""
+    """Tree attention for any device and dtype, as a few batched calls on padded tiles."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.tree, self.device = tree, device
         self.plans: dict[int | None, tuple[list[_Stack], Tensor]] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Return the attention output of every node, in the shapes of `Attend`."""
         if layer.window not in self.plans:
             self.plans[layer.window] = self._plan(layer.window, query.dtype)
         stacks, order = self.plans[layer.window]
@@ -94,21 +102,21 @@ class TiledAttention:
         return torch.cat(outputs).index_select(0, order)
 
     def _plan(self, window: int | None, dtype: torch.dtype) -> tuple[list[_Stack], Tensor]:
-        """The stacks, and where each node's output lies among theirs."""
+        """Return the stacks, and the index of each node in their concatenated outputs."""
         stacks, order, offset = [], np.empty(self.tree.size, dtype=np.int64), 0
-        for tiles in _similar(list(_tiles(self.tree, window))):
+        for tiles in _group_by_size(list(_tiles(self.tree, window))):
             width = max(tile.queries for tile in tiles)
             length = max(len(tile.keys) for tile in tiles)
             # Padding repeats a tile's last query and key, and the mask hides the repeated keys.
             ends_B1 = np.array([[len(tile.keys)] for tile in tiles])
             starts_B1 = ends_B1 - [[tile.queries] for tile in tiles]
-            places_BQ = np.minimum(starts_B1 + np.arange(width), ends_B1 - 1)
+            positions_BQ = np.minimum(starts_B1 + np.arange(width), ends_B1 - 1)
             keys_BK = np.stack([t.keys.take(np.arange(length), mode="clip") for t in tiles])
-            distance_BQK = places_BQ[:, :, None] - np.arange(length)
+            distance_BQK = positions_BQ[:, :, None] - np.arange(length)
             hidden = (distance_BQK < 0) | (distance_BQK >= (window or length))
             bias = torch.zeros(hidden.shape, dtype=dtype)
             bias.masked_fill_(torch.from_numpy(hidden), -torch.inf)
-            parts = np.take_along_axis(keys_BK, places_BQ, axis=1), keys_BK, bias[:, None]
+            parts = np.take_along_axis(keys_BK, positions_BQ, axis=1), keys_BK, bias[:, None]
             stacks.append(_Stack(*(torch.as_tensor(part, device=self.device) for part in parts)))
             for tile in tiles:
                 order[tile.keys[-tile.queries :]] = offset + np.arange(tile.queries)
@@ -117,15 +125,17 @@ class TiledAttention:
 
 
 def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
-    """Long runs are cut up, so that most of what the mask would hide is never computed."""
+    """Cut long runs into tiles, so that most of what the causal mask hides is never computed."""
     for path, run in zip(tree.paths, tree.runs, strict=True):
         size = max(LEAST_TILE_QUERIES, -(-len(run) // MOST_TILES))
         for start in range(len(path) - len(run), len(path), size):
             end = min(start + size, len(path))
-            yield _Tile(end - start, path[max(0, start - window + 1) if window else 0 : end])
+            first_key = max(0, start - window + 1) if window else 0
+            yield _Tile(end - start, path[first_key:end])
 
 
-def _similar(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
+def _group_by_size(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
+    """Group tiles into stacks, and start a new stack where padding would cost too much."""
     stack: list[_Tile] = []
     needed = length = 0
     for tile in sorted(tiles, key=lambda tile: (tile.queries, len(tile.keys))):
@@ -140,7 +150,7 @@ def _similar(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
 
 
 def _gather(x_THD: Tensor, indices: list[Tensor]) -> list[Tensor]:
-    """For each index of shape (B, N), the tokens that it names, as (B, H, N, D)."""
+    """For each index of shape (B, N), return the tokens that it names as (B, H, N, D)."""
     gathered = x_THD.index_select(0, torch.cat([index.flatten() for index in indices]))
     parts = gathered.split([index.numel() for index in indices])
     pairs = zip(parts, indices, strict=True)
