@@ -11,7 +11,7 @@ import numpy as np
 
 from outrider.evaluation.comparison import pair
 from outrider.evaluation.evaluation import Evaluation
-from outrider.evaluation.history import Trend, comparable
+from outrider.evaluation.history import StoredEvaluation, Trend, comparable
 from outrider.evaluation.intervals import paired_margin
 from outrider.report.run_data import RunData
 from outrider.rollouts.buckets import EIGHTHS
@@ -33,7 +33,7 @@ TRAINING: list[Panel] = [
     (
         "Responses that cannot earn a reward",
         "share",
-        {"cut_off": "cut off", "no_answer": "no answer", "timed_out": "timed out"},
+        {"cut_off": "truncated", "no_answer": "no answer", "timed_out": "timed out"},
     ),
     ("Gap between sampler and learner", "nats per token", {"logprob_gap": "mean gap"}),
     (
@@ -51,6 +51,8 @@ TRAINING: list[Panel] = [
 
 @dataclass
 class Chart:
+    """A chart's title, axes and traces. A y axis whose title starts with "share" is in percent."""
+
     title: str
     x: str
     y: str
@@ -60,6 +62,7 @@ class Chart:
     traces: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, name: str, x: Sequence[Any], y: Sequence[Any], **options: Any) -> "Chart":
+        """Add a trace, unless it is empty. `plotted` in page.js reads the options."""
         # Plotly reads a subset of HTML in names, and sets and runs are named by the user.
         trace = {"name": html.escape(name, quote=False), "x": list(x), "y": _rounded(y)}
         bounds = {key: _rounded(options.pop(key)) for key in ("low", "high") if key in options}
@@ -68,10 +71,10 @@ class Chart:
         return self
 
 
-def across_runs(subjects: list[RunData]) -> Iterator[Chart]:
-    names = dict.fromkeys(name for subject in subjects for name in subject.history.by_set)
-    for name in names:
-        found = {s.name: s.history.by_set[name] for s in subjects if name in s.history.by_set}
+def across_runs(runs: list[RunData]) -> Iterator[Chart]:
+    """The charts that set several folders side by side, on the problems that they share."""
+    for found in _matching_sets(runs):
+        name = " and ".join(dict.fromkeys(each[-1].evaluation.dataset for each in found.values()))
         shared = iter(comparable([each for series in found.values() for each in series]))
         series = {run: list(islice(shared, len(each))) for run, each in found.items()}
         if all(series.values()):
@@ -79,57 +82,74 @@ def across_runs(subjects: list[RunData]) -> Iterator[Chart]:
             yield _curves(f"pass@k on {name}, at the end", ends)
             yield _trade(name, series)
     entropy = Chart("Entropy", "step", "nats per token")
-    for subject in subjects:
-        entropy.add(subject.name, *_over_steps(subject.metrics, "entropy"))
+    for run in runs:
+        _add_metric(entropy, run.name, run.metrics, "entropy")
     yield entropy
 
 
-def of_reach(subject: RunData) -> Iterator[Chart]:
-    alone = {
-        n: s[-1].evaluation for n, s in subject.history.by_set.items() if n not in subject.trends
-    }
+def _matching_sets(runs: list[RunData]) -> list[dict[str, list[StoredEvaluation]]]:
+    """Each folder's evaluations of one set. Sets are matched by their problems, not their names."""
+    groups: dict[StoredEvaluation, dict[str, list[StoredEvaluation]]] = {}
+    for run in runs:
+        earlier, ends = list(groups), run.history.at(None)
+        for series in run.history.by_set.values():
+            match = series[-1].counterpart(earlier)
+            if not match or match.counterpart(ends) is not series[-1]:
+                match = series[-1]
+            groups.setdefault(match, {})[run.name] = series
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def of_evaluations(run: RunData) -> Iterator[Chart]:
+    """The charts of pass@k on each held-out set."""
+    alone = {n: s[-1].evaluation for n, s in run.history.by_set.items() if n not in run.trends}
     if alone:
         yield _curves("pass@k", alone)
-    for name, trend in subject.trends.items():
+    for name, trend in run.trends.items():
         ends = comparable([trend.first, trend.later[-1]])
-        series = comparable([trend.first, *trend.later]) or ends
-        last = f"step {series[-1].step}" if series[-1].step else "after"
-        yield _curves(f"pass@k on {name}", {"before": ends[0], last: ends[1]})
-        yield _trade(name, {"evaluations": series})
+        baseline = run.compared_with(name)
+        names = (baseline.name, run.name) if baseline else ("before", ends[1].when)
+        yield _curves(f"pass@k on {name}", dict(zip(names, ends, strict=True)), before=names[0])
+        if not baseline:
+            yield _trade(name, {"evaluations": comparable([trend.first, *trend.later]) or ends})
         yield _boundary(name, trend)
         yield _diversity(name, trend)
 
 
-def of_training(subject: RunData) -> Iterator[Chart]:
-    if subject.metrics:
-        yield _by_difficulty(subject.metrics)
-        yield from (_panel(subject.metrics, *panel) for panel in TRAINING)
+def of_training(run: RunData) -> Iterator[Chart]:
+    """The charts of the training metrics that every method has."""
+    if run.metrics:
+        yield _by_difficulty(run.metrics)
+        yield from (_panel(run.metrics, *panel) for panel in TRAINING)
 
 
-def of_methods(subject: RunData) -> Iterator[Chart]:
+def of_methods(run: RunData) -> Iterator[Chart]:
     """The parts' own panels, and one for each metric of a user's method or reward."""
-    keys = list(dict.fromkeys(key for step in subject.metrics for key in step))
-    panels = subject.method.panels
+    keys = list(dict.fromkeys(key for step in run.metrics for key in step))
+    panels = run.method.panels
     for title, (y, lines) in (panel for each in panels.values() for panel in each.items()):
         named = {
             key: label or key.rpartition("/")[2]
             for pattern, label in lines.items()
             for key in fnmatch.filter(keys, pattern)
         }
-        yield _panel(subject.metrics, title, y, named)
+        yield _panel(run.metrics, title, y, named)
     others = [key for key in keys if "/" in key and not panels.get(key.partition("/")[0])]
     for key in others[:MOST_PANELS]:
-        yield _panel(subject.metrics, key, "value", {key: key})
+        chart = _panel(run.metrics, key, "value", {key: key})
+        if key == others[:MOST_PANELS][-1] != others[-1]:
+            chart.note += f" {len(others) - MOST_PANELS} more metrics are only in metrics.jsonl."
+        yield chart
 
 
 def _panel(metrics: list[Metrics], title: str, y: str, lines: dict[str, str]) -> Chart:
     chart = Chart(title, "step", y)
     for key, name in lines.items():
-        chart.add(name, *_over_steps(metrics, key))
+        _add_metric(chart, name, metrics, key)
     return chart
 
 
-def _curves(title: str, evaluations: dict[str, Evaluation]) -> Chart:
+def _curves(title: str, evaluations: dict[str, Evaluation], before: str = "") -> Chart:
     counts = {each.problems for each in evaluations.values()}
     note = (
         f"Bands are 95% intervals over {f'{min(counts):,} ' if len(counts) == 1 else ''}problems."
@@ -139,32 +159,35 @@ def _curves(title: str, evaluations: dict[str, Evaluation]) -> Chart:
         ks = np.unique(np.geomspace(1, each.samples, 60).round().astype(int)).tolist()
         low, high = zip(*(each.pass_at_interval[k] for k in ks), strict=True)
         chart.add(
-            name, ks, [each.pass_at[k] for k in ks], low=low, high=high, before=name == "before"
+            name, ks, [each.pass_at[k] for k in ks], low=low, high=high, before=name == before
         )
     return chart
 
 
 def _trade(name: str, series: dict[str, list[Evaluation]]) -> Chart:
     k = min(each.samples for evaluations in series.values() for each in evaluations)
-    note = "Each point is an evaluation, marked with its step. Down and to the right is collapse."
+    note = "Each point is an evaluation, and a number its step. Down and to the right is collapse."
     chart = Chart(f"pass@{k} against pass@1 on {name}", "pass@1", f"share solved in {k}", note)
     chart.percent_x = True
     for run, evaluations in series.items():
         x, y = ([each.pass_at[at] for each in evaluations] for at in (1, k))
-        chart.add(
-            run, _rounded(x), y, labels=[each.when.removeprefix("step ") for each in evaluations]
-        )
+        steps = [each.when.removeprefix("step ") for each in evaluations]
+        chart.add(run, _rounded(x), y, labels=steps if len(steps) > 1 else None)
     return chart
 
 
 def _boundary(name: str, trend: Trend) -> Chart:
-    note = "Against the start. The boundary is the set of problems that any sample solves."
+    note = (
+        "The boundary is the set of problems that at least one sample solves. Each evaluation is "
+        "compared with the first. An outline shows how many problems sampling noise alone would "
+        "move."
+    )
     chart = Chart(f"Boundary entries and exits on {name}", "step", "problems", note)
-    steps, all_ = [each.evaluation.step for each in trend.later], trend.comparisons
+    steps, all_ = [str(each.evaluation.step) for each in trend.later], trend.comparisons
     chart.add("entered", steps, [len(c.entered) for c in all_], bars=True)
     chart.add("left", steps, [len(c.left) for c in all_], bars=True)
-    noise = [(c.entered_by_noise + c.left_by_noise) / 2 for c in all_]
-    return chart.add("each way by noise alone", steps, noise, before=True)
+    chart.add("entered by noise", steps, [c.entered_by_noise for c in all_], over="entered")
+    return chart.add("left by noise", steps, [c.left_by_noise for c in all_], over="left")
 
 
 def _diversity(name: str, trend: Trend) -> Chart:
@@ -204,13 +227,15 @@ def _by_difficulty(metrics: list[Metrics]) -> Chart:
     return chart
 
 
-def _over_steps(metrics: list[Metrics], key: str) -> tuple[list[int], list[float]]:
+def _add_metric(chart: Chart, name: str, metrics: list[Metrics], key: str) -> None:
     """A long run is averaged over stretches of steps."""
     points = [(m["step"], m[key]) for m in metrics if isinstance(m.get(key), int | float)]
     if not points:
-        return [], []
+        return
+    if len(points) > MOST_POINTS:
+        chart.note = f"{len(points):,} steps are averaged into {MOST_POINTS} points."
     stretches: list[Any] = np.array_split(np.array(points), min(len(points), MOST_POINTS))
-    return [int(each[-1, 0]) for each in stretches], [each[:, 1].mean() for each in stretches]
+    chart.add(name, [int(s[-1, 0]) for s in stretches], [s[:, 1].mean() for s in stretches])
 
 
 def _rounded(values: Any) -> list[float | None]:

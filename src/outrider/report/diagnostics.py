@@ -22,18 +22,22 @@ LARGE_GAP = 0.1
 
 
 class Diagnostics:
+    """A watch on the metrics of the last steps, for signs that training is going wrong."""
+
     def __init__(self, settings: Mapping[str, Any], suggestions: Mapping[str, str]) -> None:
         self.settings, self.suggestions = settings, suggestions
         self.said: set[str] = set()
         self.recent: deque[Metrics] = deque(maxlen=WINDOW)
 
     def new_warnings(self, metrics: Metrics) -> list[str]:
+        """The warnings that a step's metrics raise, and that no earlier step raised."""
         self.recent.append(metrics)
         new = {kind: text for kind, text in self.findings().items() if kind not in self.said}
         self.said |= new.keys()
         return [f"Step {metrics['step']}: {text}" for text in new.values()]
 
     def findings(self) -> dict[str, str]:
+        """Each warning that holds now, by kind."""
         means = {key: fmean(step.get(key) or 0 for step in self.recent) for key in WATCHED}
         return dict(self._findings(means))
 

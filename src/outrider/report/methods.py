@@ -30,13 +30,15 @@ def cell_text(value: Any) -> str:
     return "" if value is None else shortened(value, LONGEST_CELL)
 
 
-def shortened(text: Any, most: int = 1600) -> str:
+def shortened(text: Any, most: int | None) -> str:
+    """A text or a chat as text. Past `most` characters, a count takes the place of its middle."""
     if isinstance(text, list):
         text = "\n\n".join(f"{message['role']}: {message['content']}" for message in text)
-    text, half = str(text), most // 2
-    if len(text) <= most:
+    text = str(text)
+    if most is None or len(text) <= most:
         return text
-    return f"{text[:half]}\n[{len(text) - most:,} characters left out]\n{text[-half:]}"
+    half = most // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
 
 
 class MethodReport(NamedTuple):
@@ -57,8 +59,7 @@ def log_table(title: str, log: Path, columns: dict[str, str]) -> ReportTable:
     """A table of rows from all over a log, with a heading for each of the keys in `columns`."""
     rows = read_rows(log)
     spread = rows[:: max(1, len(rows) // MOST_ROWS)][:MOST_ROWS]
-    if len(spread) < len(rows):
-        title += f": {len(spread)} of the {len(rows):,} in {log.parent.name}/{log.name}"
+    title += f": {len(spread)} of the {len(rows):,} in {log.parent.name}/{log.name}"
     return ReportTable(
         title, [*columns.values()], [[cell_text(r[k]) for k in columns] for r in spread]
     )

@@ -16,6 +16,7 @@ from outrider import distributed
 from outrider.errors import InputError
 from outrider.report import charts
 from outrider.report.browser import browsable
+from outrider.report.conclusion import conclude
 from outrider.report.methods import DescribeMethod
 from outrider.report.run_data import RunData
 from outrider.storage import write_whole
@@ -32,41 +33,46 @@ BROWSER_BYTES = 3_000_000
 def write_report(
     paths: Sequence[Path], describe: DescribeMethod, out: Path | None = None, say: bool = False
 ) -> Path:
+    """Write one page on the folders, and return its path. With `say`, log its conclusions too."""
     out = out or (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    subjects: list[RunData] = []
+    runs: list[RunData] = []
     common = os.path.commonpath([path.resolve().parent for path in paths])
     for path in paths:
         name = str(path.resolve().relative_to(common))
-        subjects.append(RunData(path, name, subjects[0] if subjects else None, describe))
-    runs = [
+        runs.append(RunData(path, name, runs[0] if runs else None, describe))
+    pages: list[dict[str, Any]] = [
         {
-            "subject": subject,
-            "conclusion": subject.conclusion(),
+            "run": run,
+            "conclusion": conclude(run, runs),
+            "caveats": list(dict.fromkeys(run.caveats())),
             "sections": {
-                "Reach": drawn(charts.of_reach(subject)),
-                "Training": drawn(charts.of_training(subject)),
-                "The method": drawn(charts.of_methods(subject)),
+                "Held-out problems": drawn(charts.of_evaluations(run)),
+                "Training": drawn(charts.of_training(run)),
+                "The method": drawn(charts.of_methods(run)),
             },
-            "exhibits": subject.method.tables,
-            "problems": browsable(subject, BROWSER_BYTES // len(subjects)),
+            "browser": browsable(run, BROWSER_BYTES // len(runs)),
         }
-        for subject in subjects
+        for run in runs
     ]
-    together = drawn(charts.across_runs(subjects)) if len(subjects) > 1 else []
-    write_page(out, ASSETS / "report.html", runs=runs, together=together)
-    for subject in subjects if say else ():
-        name, meaning, evidence, advice, caveats = subject.conclusion()
-        logger.info("\n  ".join([f"{subject.name}: {name}. {meaning}", *evidence, advice]))
-        for caveat in caveats:
+    pages.sort(key=lambda page: not page["run"].trends)  # comparisons come first
+    together = drawn(charts.across_runs(runs)) if len(runs) > 1 else []
+    write_page(out, ASSETS / "report.html", pages=pages, together=together)
+    for page in pages if say else ():
+        verdict, headline, meaning, evidence, advice = page["conclusion"]
+        lines = [f"{page['run'].name}: {headline}.", f"Verdict: {verdict}. {meaning}", *evidence]
+        logger.info("\n  ".join([*lines, *(advice or ())]))
+        for caveat in page["caveats"]:
             logger.warning(caveat)
     return out
 
 
 def drawn(found: Iterable[charts.Chart]) -> list[dict[str, Any]]:
+    """The charts that have something to draw, as plain data."""
     return [vars(chart) for chart in found if chart.traces]
 
 
 def write_page(out: Path, template: Path, **values: Any) -> None:
+    """Render a template to `out`, which must be new or a page that Outrider wrote."""
     try:
         if out.exists():
             with out.open("rb") as file:
@@ -90,7 +96,7 @@ def _templates(folder: Path) -> jinja2.Environment:
 
 @cache
 def _scripts() -> dict[str, str]:
-    """By hash. The page's policy lets no other script run, and nothing be fetched."""
+    """The page's scripts, by hash. Its policy lets no other script run, and nothing be fetched."""
     plotly = find_spec("plotly")  # importing it would take longer than the whole report
     assert plotly and plotly.origin
     files = Path(plotly.origin).with_name("package_data") / "plotly.min.js", ASSETS / "page.js"

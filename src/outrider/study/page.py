@@ -17,6 +17,7 @@ Row = dict[str, Any]
 
 
 def write_study(rows: list[Row], out: Path) -> None:
+    """Write a study's page to the folder `out`, and log its tables."""
     tasks = []
     for name in dict.fromkeys(row["task"] for row in rows):
         title = out.resolve().name if name == ONLY_TASK else name
@@ -25,14 +26,15 @@ def write_study(rows: list[Row], out: Path) -> None:
         methods.sort(key=_rank, reverse=True)
         facts = (
             f"The base model has pass@1 {base['pass_at'][1]:.1%} and pass@{k} "
-            f"{base['pass_at'][k]:.1%}. The level is pass@1 {methods[0]['level']:.1%}."
+            f"{base['pass_at'][k]:.1%}. Methods are compared where they first reach the "
+            f"target pass@1 of {methods[0]['level']:.1%}, and at the end of the budget."
         )
         tables = [_at_level(methods, k), _at_the_end(methods, k)]
         failures = [
             f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
         ]
         caveats = [f"{row['method']}: {text}" for row in methods for text in row["caveats"]]
-        charts = drawn([_judged(base, methods, k), *_along(methods)])
+        charts = drawn([_on_test(base, methods, k), *_along(methods)])
         tasks.append(
             {
                 "name": title,
@@ -70,7 +72,7 @@ def _at_level(methods: list[Row], k: int) -> ReportTable:
         ]
         for row in methods
     ]
-    title = "At the first evaluation that reaches the level"
+    title = "At the first evaluation that reaches the target pass@1"
     return ReportTable(title, ["", "seeds there", *_headings(k)], rows)
 
 
@@ -87,7 +89,7 @@ def _at_the_end(methods: list[Row], k: int) -> ReportTable:
 
 
 def _headings(k: int) -> list[str]:
-    return ["pass@1", f"pass@{k}", "against base", "tokens", "seconds"]
+    return ["pass@1", f"pass@{k}", f"pass@{k} against base", "tokens", "seconds"]
 
 
 def _cells(summary: Row, k: int) -> list[str]:
@@ -118,9 +120,9 @@ def _trade(when: str, note: str, lines: dict[str, list[Row]], k: int) -> Chart:
     return chart
 
 
-def _judged(base: Row, methods: list[Row], k: int) -> Chart:
+def _on_test(base: Row, methods: list[Row], k: int) -> Chart:
     lines = {row["method"]: [base, *filter(None, [row["at_level"]]), row] for row in methods}
-    return _trade("as judged", "At the start, at the level and at the end.", lines, k)
+    return _trade("on the test problems", "At the start, the target and the end.", lines, k)
 
 
 def _along(methods: list[Row]) -> Iterator[Chart]:

@@ -22,6 +22,7 @@ CONDITIONS = ("unguided", "placebo", "instruction", "exemplars")
 
 @distributed.once
 def write_strategies(repertoire: Repertoire, folder: Path) -> None:
+    """Write a repertoire's page to its folder, and log its summary."""
     found, scores = repertoire.findings, repertoire.findings["predictor"]
     passed, tested = len(repertoire.strategies), len(repertoire.candidates)
     headline = f"{passed} of {tested} candidates passed" if passed else "No strategy passed"
@@ -39,7 +40,7 @@ def write_strategies(repertoire: Repertoire, folder: Path) -> None:
     ]
     verdicts = _verdicts(repertoire)
     exemplars = [
-        [each.name, shortened(exemplar.problem), shortened(exemplar.solution)]
+        [each.name, shortened(exemplar.problem, None), exemplar.solution]
         for each in repertoire.candidates
         for exemplar in each.exemplars
     ]
