@@ -270,6 +270,9 @@ class Judged(outrider.Part):
     api_key: str = ""
     url: str = ""
 
+    def rewards(self, group):
+        return group.rewards
+
 
 def test_secrets_in_settings_are_not_stored(train, tmp_path, capsys):
     settings = {"vllm": {"options": {"hf_token": SECRET, "tokenizer_mode": "auto"}}}

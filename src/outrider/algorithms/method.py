@@ -12,6 +12,7 @@ from outrider.algorithms.estimators import DrGrpo, Grpo
 from outrider.algorithms.losses import Ppo
 from outrider.algorithms.part import Part, Step
 from outrider.config.fields import Settings
+from outrider.config.secrets import masked
 from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.rollouts.buckets import totals_by_accuracy
@@ -171,7 +172,8 @@ class Method:
 
 
 def _short_settings(settings: Settings) -> str:
-    texts = (f"{name}={value!r}" for name, value in settings if value not in (None, []))
+    shown = masked(dict(settings))
+    texts = (f"{name}={value!r}" for name, value in shown.items() if value not in (None, []))
     return ", ".join(text for text in texts if len(text) < 40)
 
 
