@@ -11,6 +11,7 @@ from scripted import Script, right, text_of
 import outrider
 from outrider import InputError
 from outrider.algorithms.psra import candidates, space
+from outrider.algorithms.psra.candidates import choose_instruction
 from outrider.algorithms.psra.repertoire import Repertoire
 from outrider.models.hidden_states import HiddenStates
 from outrider.models.reference import ReferenceModel
@@ -161,3 +162,10 @@ def test_components_follow_the_method_and_not_the_stronger_topic():
     refits = candidates.refits(fitted.points(states), problem, 12, 0)
     assert candidates.is_stable(guessed == 2, refits)
     assert not candidates.is_stable(rng.random(len(problem)) < 0.2, refits)
+
+
+@pytest.mark.parametrize("name", ["Ada", "James", "James's", "Ada's"])
+def test_an_instruction_may_not_name_a_person_of_the_problems(name):
+    replies = [f"Start from {name} and count up."] * 2 + ["Work backwards."]
+    problems = ["Today Ada gives James 3 plums. How many are left?"]
+    assert choose_instruction(replies, problems) == "Work backwards."

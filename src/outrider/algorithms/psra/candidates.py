@@ -80,9 +80,9 @@ def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str |
     usable = Counter(
         text
         for text in sentences
-        if 2 <= len(words := text.split()) <= LONGEST_INSTRUCTION
+        if 2 <= len(text.split()) <= LONGEST_INSTRUCTION
         and not re.search(r"[\d?]|:$", text)
-        and proper_names.isdisjoint(word.strip(".,'s") for word in words)
+        and proper_names.isdisjoint(re.findall(r"[A-Z][a-z]+", text))
         and text not in EXAMPLES
     )
     support = {a: sum(count * likeness(a, b) for b, count in usable.items()) for a in usable}
