@@ -33,7 +33,7 @@ def attempts_of(rows: list[dict], config: GradeConfig) -> list:
 def ours(rows: list[dict], warm_up: list[dict], workers: int) -> tuple[float, list[bool]]:
     config = GradeConfig(responses=["-"], grading_workers=workers)
     attempts = attempts_of(rows, config)
-    with closing(Rewards.for_items(config, [a.problem for a in attempts])) as rewards:
+    with closing(Rewards.for_examples(config, [a.problem for a in attempts])) as rewards:
         rewards.grade(attempts_of(warm_up, config))
         began = time.perf_counter()
         grades = rewards.grade(attempts)

@@ -94,7 +94,7 @@ def check_new_file(path: Path | None) -> None:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file for an atomic write: it appears at `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = _hidden(path, "partial")
@@ -106,18 +106,18 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 def write_whole(path: Path, text: str) -> None:
     """Write text to a file atomically."""
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         file.write(text.encode())
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
     """Write a JSONL file atomically."""
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         file.writelines(map(as_line, rows))
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a staging folder, which is renamed to `path` once it is complete and on disk.
 
     If it replaces a folder, it keeps the files that a user had added there.
@@ -156,9 +156,9 @@ def _carry_over(old: Path, new: Path) -> None:
 
 @contextmanager
 def shared_folder(path: Path) -> Iterator[Path]:
-    """Yield a staging folder like `whole_folder`, which all ranks fill together."""
+    """Yield a staging folder like `atomic_folder`, which all ranks fill together."""
     with ExitStack() as stack:
-        yield distributed.once(lambda: stack.enter_context(whole_folder(path)))()
+        yield distributed.once(lambda: stack.enter_context(atomic_folder(path)))()
         distributed.gather(None)  # a barrier: every rank has finished writing
         distributed.once(stack.close)()
 

@@ -52,6 +52,9 @@ def test_check_passes_here_and_notices_stale_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert outrider.check(device="cpu").keys() >= {"weight sync", "peak memory", "code isolation"}
     assert not list(tmp_path.iterdir())
-    monkeypatch.setattr(FastSampler, "sleep", lambda sampler: {})  # it keeps its bf16 copy
+    # A sampler that keeps its first bf16 copy of the weights.
+    update = FastSampler.update_weights
+    monkeypatch.setattr(FastSampler, "sleep", lambda sampler: {})
+    monkeypatch.setattr(FastSampler, "update_weights", lambda s, *a: s.engine or update(s, *a))
     with pytest.raises(InputError, match="Failed: weight sync"):
         outrider.check(device="cpu", precision="bf16")

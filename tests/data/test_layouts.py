@@ -157,7 +157,7 @@ def test_public_files_load_and_accept_their_own_answers(file):
         pytest.skip("holds responses, and no problems")
     reading = outrider.inspect_data(file, quiet=True)
     left_out = sum(map(len, reading.left_out.values()))
-    assert len(reading.items) + left_out == len(reading.layouts[0].table.rows) > 10 * left_out
+    assert len(reading.items) + left_out == len(reading.mappings[0].table.rows) > 10 * left_out
     if reading.items[0].domain != "code":
         rows = [{**item.columns, "response": f"\\boxed{{{item.answer}}}"} for item in reading.items]
         assert all(row["correct"] is True for row in outrider.grade(rows, quiet=True))

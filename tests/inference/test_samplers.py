@@ -145,7 +145,7 @@ def test_after_sleeping_it_samples_from_the_new_weights(model_of, family, lora):
     reference = tiny.load_policy(model_of(family), fast=False, lora=LoraConfig(rank=lora))
     sampler = make_sampler(policy)
     sample(sampler, make_jobs())
-    settings = sampler.engine.settings
+    settings = (sampler.engine if policy.fast else sampler).settings
     sampler.sleep()
     for parameter in policy.trainable().values():
         parameter.data += 0.03 * torch.randn_like(parameter)

@@ -7,6 +7,7 @@ import pytest
 import outrider
 from outrider.lab import countdown, pretrain, sums
 from outrider.lab.splits import SIZES
+from outrider.rewards.countdown import verify_steps
 from outrider.rewards.final_answer import final_answer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,7 +40,7 @@ def test_held_out_problems_are_in_no_other_split_and_no_lesson(lab):
 def test_countdown_lessons_are_right_and_its_problems_can_be_solved():
     for question, solution in lessons(countdown, 500):
         target, *numbers = numbers_in(question)
-        assert countdown.judge(numbers, target, solution).correct
+        assert verify_steps(numbers, target, solution).correct
     shapes = ["(({}{}{}){}{}){}{}", "({}{}{}){}({}{}{})", "{}{}({}{}({}{}{}))"]
     shapes += ["({}{}({}{}{})){}{}", "{}{}(({}{}{}){}{})"]
 
@@ -68,7 +69,7 @@ def test_countdown_lessons_are_right_and_its_problems_can_be_solved():
     ],
 )
 def test_countdown_wants_the_target_by_the_rules(response, error_class):
-    verdict = countdown.judge([2, 3, 7, 9], 28, response)
+    verdict = verify_steps([2, 3, 7, 9], 28, response)
     assert (verdict.correct, verdict.error_class) == (error_class is None, error_class)
 
 

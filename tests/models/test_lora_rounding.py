@@ -22,7 +22,7 @@ def test_the_sampler_keeps_a_small_update(tmp_path, reloaded):
             weight.data.normal_(std=3e-5)
     exact = dict(policy.weights(torch.float32))
     policy.save_trained(tmp_path / "adapter")
-    policy.save_whole(tmp_path / "model")
+    policy.save_unsharded(tmp_path / "model")
     if reloaded:
         saved = tmp_path / reloaded
         source = inspect_model(str(saved)) if reloaded == "model" else inspect_adapter(saved, None)

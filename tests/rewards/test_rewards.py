@@ -21,7 +21,7 @@ CHAT = Problem([{"role": "user", "content": "hi"}], None, np.empty(0), {"tag": "
 
 def grade(rewards, problems=(TEXT,), text="\\boxed{4}", **settings):
     attempts = [Attempt(problem, tiny.completion([5, 6]), text) for problem in problems]
-    with closing(Rewards.for_items(GradingConfig(reward=rewards, **settings), problems)) as each:
+    with closing(Rewards.for_examples(GradingConfig(reward=rewards, **settings), problems)) as each:
         return each.grade(attempts)
 
 

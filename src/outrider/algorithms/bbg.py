@@ -37,12 +37,13 @@ def gate_weights(
 
 
 class Bbg(Part):
-    """Train on the problems at the edge of what the model can solve."""
+    """BBG: train only on the problems whose pass@k can still rise."""
 
     k: Count = 16
     """The k of the pass@k to protect."""
     threshold: Share = 0.01
-    """A problem is gated if its utility is below this share of the sum over all outcomes."""
+    """A problem gets a weight of 0 if its utility, the expected slope of its pass@k, is below this
+    share of the sum over all numbers of successes."""
     positive: NonNegativeFloat = 0.3
     """A correct rollout's advantage in the W-REINFORCE base, if no estimator is named."""
 

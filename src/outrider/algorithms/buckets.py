@@ -14,7 +14,7 @@ Accuracy = Annotated[float, Field(ge=0, le=1)]
 
 
 class Buckets(Part):
-    """Gate the groups whose accuracy lies outside a range."""
+    """Train only on the groups whose accuracy lies in a range."""
 
     lowest: Accuracy = 0.0
     """The lowest accuracy that is trained on."""

@@ -94,7 +94,8 @@ class MethodContext:
     @cached_property
     def _held_out(self) -> Index:
         return Index(
-            [item for each in self.runtime.problem_sets[1:] for item in each.items], LEAST_WORDS
+            [example for each in self.runtime.problem_sets[1:] for example in each.items],
+            LEAST_WORDS,
         )
 
     def _fitting(self, problem: Problem) -> Problem | None:

@@ -14,7 +14,7 @@ from outrider.types import Floats, Group, Request
 
 
 class Dapo(Part):
-    """Draw more problems until the step is full of mixed groups."""
+    """DAPO: sample more problems until every group has right and wrong rollouts."""
 
     refills: Annotated[int, Field(ge=0, le=1000)] = 4
     """The most extra rounds of problems in a step. After them it trains on what it has."""

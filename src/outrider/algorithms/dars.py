@@ -34,10 +34,11 @@ def extra_rollouts(
 
 
 class Dars(Part):
-    """More rollouts for harder problems."""
+    """DARS: sample more rollouts for harder problems."""
 
     schedule: Schedule = "hw"
-    """Equal treatment of hard problems, hardness weighted, or the cap for all as a control."""
+    """How rollouts are added: hw (hardness weighted) favours the hardest problems, et (equal
+    treatment) gives hard problems equal weight, and fixed gives every problem the cap."""
     cap: Count | None = None
     """The most rollouts for a problem; by default 64 for hw, else 32."""
     final_cap: Count | None = None

@@ -42,14 +42,14 @@ def shape_advantages(
 
 
 class Edas(Part):
-    """Common errors are punished more, and rare ones less."""
+    """EDAS: penalise common errors more, and rare ones less."""
 
     alpha: NonNegativeFloat = 0.4
     """The strength of the shaping among different errors."""
     beta: NonNegativeFloat | None = None
     """The extra punishment when all errors are the same; by default 0.3 with dapo, else 0.2."""
     kappa: float = Field(default=2.0, gt=1)
-    """No advantage changes by more than its own size over this."""
+    """Limits the shaping: an advantage A changes by at most |A| / kappa."""
 
     needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {

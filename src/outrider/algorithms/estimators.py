@@ -52,7 +52,7 @@ def graded_maxrl(rewards: Floats, correct: NDArray[np.bool_]) -> Floats:
 
 
 class Grpo(Part):
-    """A = (r − m) / std."""
+    """GRPO: the advantage is (reward − the group's mean) / the group's std."""
 
     def advantages(self, group: Group) -> Floats:
         std = group.rewards.std(ddof=1) if len(group) > 1 else 0
@@ -60,7 +60,7 @@ class Grpo(Part):
 
 
 class DrGrpo(Part):
-    """A = r − m, with no bias from the std or from a response's length."""
+    """Dr. GRPO: the reward minus the group's mean, with no bias from std or length."""
 
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
 
@@ -69,14 +69,14 @@ class DrGrpo(Part):
 
 
 class Rloo(Part):
-    """A = r less the mean of the group's other rollouts."""
+    """RLOO: the reward minus the mean of the group's other rollouts."""
 
     def advantages(self, group: Group) -> Floats:
         return centred(group.rewards) * len(group) / max(len(group) - 1, 1)
 
 
 class Reinforce(Part):
-    """A = 2r − 1, which is ±1 for rewards of 1 and 0, less its moving average."""
+    """REINFORCE: 2 × reward − 1, minus its moving average."""
 
     decay: Share = 0.9
     """The share of the moving average that each step keeps."""
@@ -100,7 +100,7 @@ class Reinforce(Part):
 
 
 class WReinforce(Part):
-    """A = +λ if correct and −1 if wrong."""
+    """Weighted REINFORCE: a small positive advantage if correct, and −1 if wrong."""
 
     positive: NonNegativeFloat = 0.1
     """The advantage of a correct rollout; 0 trains on wrong ones only."""
@@ -113,7 +113,7 @@ class WReinforce(Part):
 
 
 class MaxRl(Part):
-    """A = (r − m) / m, by verdict."""
+    """MaxRL: (correct − accuracy) / accuracy, which favours hard problems."""
 
     defaults: ClassVar[dict[str, Any]] = BY_TOKEN
     needs_verdicts: ClassVar[bool] = True
@@ -123,7 +123,7 @@ class MaxRl(Part):
 
 
 class GradedMaxRl(Part):
-    """MaxRL for rewards of 0 and 1. For any others it follows the gradient of the mean reward."""
+    """MaxRL, extended to rewards other than 0 and 1."""
 
     defaults: ClassVar[dict[str, Any]] = BY_TOKEN
 
@@ -148,7 +148,7 @@ class GradedMaxRl(Part):
 
 
 class PassAtK(Part):
-    """A rollout's mean standardised pass@k over all the sets of k that hold it, by verdict."""
+    """Train pass@k: a rollout gets the mean advantage of the sets of k that hold it."""
 
     k: Count = 4
     """The k of the pass@k that is trained."""

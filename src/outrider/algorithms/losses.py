@@ -17,7 +17,7 @@ LARGEST_LOG_RATIO = 20.0
 
 
 class Ppo(Part):
-    """−min(ρ·A, clip(ρ)·A)."""
+    """PPO's clipped loss, −min(ρ·A, clip(ρ)·A)."""
 
     loss_needs_advantage: ClassVar[bool] = True
 
@@ -26,7 +26,7 @@ class Ppo(Part):
 
 
 class Gspo(Ppo):
-    """PPO with one ratio per sequence, the geometric mean of its tokens'."""
+    """GSPO: PPO with one ratio per sequence, the geometric mean of its tokens' ratios."""
 
     defaults: ClassVar[dict[str, Any]] = {
         "loss": {"average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
@@ -40,7 +40,7 @@ class Gspo(Ppo):
 
 
 class Cispo(Ppo):
-    """−stopgrad(min(ρ, cap))·A·log π, so that no token loses its gradient to clipping."""
+    """CISPO: cap the importance weight, so that no token loses its gradient."""
 
     cap: PositiveFloat = 5.0
     """The largest importance weight."""

@@ -24,11 +24,11 @@ class Rehearsal(Part):
     """Keep the distinct correct solutions of each problem, and go on training on them."""
 
     weight: PositiveFloat = 0.1
-    """Of the rehearsed solutions' mean log-likelihood per token, beside the method's loss."""
+    """The weight of the stored solutions' mean loss per token, beside the method's own loss."""
     count: Count = 2
-    """Solutions rehearsed in a step, for each of its prompts."""
+    """A step trains on this number times --prompts-per-step of the stored solutions."""
     kept: PositiveInt = 8
-    """A problem's first so many distinct solutions are kept."""
+    """The most distinct solutions that are stored for one problem. The first ones are kept."""
 
     needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {

@@ -8,7 +8,7 @@ from outrider.types import Group, Request
 
 
 class SecondChance(Part):
-    """More rollouts for all-wrong groups, and for no others."""
+    """Sample a second round of rollouts for the groups that are all wrong."""
 
     rollouts: Count | None = None
     """How many to add; by default the group size."""

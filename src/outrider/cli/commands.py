@@ -38,6 +38,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and return its exit status."""
+
     def run() -> None:
         command, arguments, settings = parse(sys.argv[1:] if argv is None else argv)
         COMMANDS[command].run(*arguments, **settings)
@@ -46,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def exit_status(work: Callable[[], Any]) -> int:
+    """Do the work, and return 0, or the status for the bad input or the signal that ended it."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -19,6 +19,7 @@ from outrider.training.interrupts import Interrupts
 
 
 def serve() -> None:
+    """Run each command that arrives on stdin, and print its exit status."""
     forks = sys.platform == "linux" and not os.environ.get("CUDA_VISIBLE_DEVICES")
     if forks:
         importlib.import_module("outrider.training.run")
@@ -32,7 +33,7 @@ def serve() -> None:
         try:
             process.join()
         finally:
-            process.terminate()  # it saves its last whole step
+            process.terminate()  # it saves its last complete step
             process.join()
         print(process.exitcode, flush=True)
 

@@ -99,7 +99,7 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         second, _ = trainer.train_step()
         trainer.save_checkpoint()
     before, after = first["logprob_gap"], second["logprob_gap"]
-    complete = trainer.start.checkpoints.newest_whole()
+    complete = trainer.start.checkpoints.newest_intact()
     return {
         "sampler to learner": (before < LARGE_GAP, f"{before:.1e} nats per token"),
         "weight sync": (

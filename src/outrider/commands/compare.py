@@ -74,7 +74,7 @@ def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
             raise InputError(f"{runs[0]} has one evaluation of its problems.{why} Name a second.")
         return pairs
     first, second = (history.at(step) for history, step in sides)
-    if not (pairs := [(a, b) for a in first if (b := a.counterpart(second))]):
+    if not (pairs := [(a, other) for a in first if (other := a.counterpart(second))]):
         why = " ".join(first[0].mismatches(second[0]))
         raise InputError(f"{runs[0]} and {runs[1]} have no problem in common. {why}")
     return pairs

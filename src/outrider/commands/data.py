@@ -40,13 +40,13 @@ def show_data(config: DataConfig) -> LoadedDataset:
         # Building the problem set removes the prompts that are too long from `dataset`.
         ProblemSet(dataset, builder, model.context_length)
 
-    for mapping in dataset.layouts:
+    for mapping in dataset.mappings:
         logger.info(f"{mapping.table.name}: {len(mapping.table.rows):,} rows")
         for role, source in mapping.describe().items():
             logger.info(f"  {role:<11}{source}")
     for note in dataset.notes(ROWS_NAMED):
         logger.warning(note)
-    dataset.require_items()
+    dataset.require_examples()
     first = dataset.items[0]
     logger.info(f"\n{len(dataset.items):,} problems. {_lengths(dataset.items, builder)}")
     logger.info(f"\nThe first, from row {first.number}:\n{builder.render(first)}")
@@ -57,7 +57,7 @@ def show_data(config: DataConfig) -> LoadedDataset:
 
     for table in read_split(config.eval_data, "test", config):
         held_out = read_problems(table.name, [table], config).items
-        seen = [item.number for item in overlap(held_out, dataset.items).held_out]
+        seen = [example.number for example in overlap(held_out, dataset.items).held_out]
         rows = f" ({row_list(seen, ROWS_NAMED)})" if seen else ""
         logger.info(
             f"\nOverlap: {len(seen):,} of the {len(held_out):,} problems of {table.name}{rows}."

@@ -73,7 +73,7 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
     if config.sampler == "vllm" and len(sources) > 1:
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
-        runtime = Runtime(config, source, [(s.reading, s.params.max_new_tokens) for s in eval_sets])
+        runtime = Runtime(config, source, [(s.dataset, s.params.max_new_tokens) for s in eval_sets])
         with closing(runtime.rewards):
             yield from _evaluate_model(config, folder, runtime, eval_sets, step)
         del runtime  # Free its memory before the next model loads.
@@ -124,7 +124,7 @@ def _evaluate_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
     def respond(
         endpoint: Endpoint, eval_set: EvalSet, queue: deque[RolloutJob]
     ) -> Iterator[tuple[RolloutJob, list[Attempt]]]:
-        jobs, items = [queue.popleft() for _ in range(len(queue))], eval_set.reading.items
+        jobs, items = [queue.popleft() for _ in range(len(queue))], eval_set.dataset.items
         requests = [(builder.messages(items[job.key[0]]), job.seeds) for job in jobs]
         for number, replies in endpoint.respond(requests, eval_set.params):
             yield jobs[number], [text_attempt(jobs[number].problem, *reply) for reply in replies]
@@ -132,21 +132,21 @@ def _evaluate_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
     endpoints = [Endpoint(config, model) for model in config.model]
     builder, eval_sets = PromptBuilder(config), evaluation_sets(config)
     for each in eval_sets:
-        for note in each.reading.notes():
+        for note in each.dataset.notes():
             logger.warning(note)
-    items = [item for each in eval_sets for item in each.reading.items]
-    if item := next(filter(builder.variables, items), None):
-        column = "tools" if "tools" in builder.variables(item) else "chat_template_kwargs"
+    items = [example for each in eval_sets for example in each.dataset.items]
+    if example := next(filter(builder.variables, items), None):
+        column = "tools" if "tools" in builder.variables(example) else "chat_template_kwargs"
         raise InputError(
-            f"{item.source}, row {item.number} has {column}, which is not sent to an endpoint. "
-            f"{without(column)}"
+            f"{example.source}, row {example.number} has {column}, which is not sent to an "
+            f"endpoint. {without(column)}"
         )
-    with closing(Rewards.for_items(config, items)) as rewards:
+    with closing(Rewards.for_examples(config, items)) as rewards:
         rewards.refuse_text_alone()
         folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         for step, endpoint in enumerate(endpoints):
             for number, each in enumerate(eval_sets):
-                items, file = each.reading.items, folder.sample_file(step, number)
+                items, file = each.dataset.items, folder.sample_file(step, number)
                 responder = Responder(
                     partial(respond, endpoint, each),
                     list(map(unread_problem, items)),

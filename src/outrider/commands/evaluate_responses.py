@@ -40,8 +40,8 @@ def evaluate_responses(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
     if score_column:
         rewards = ScoreReader(score_column, config.verdict_threshold)
     else:
-        firsts = [rows[0].item for problems in found.values() for rows in problems.values()]
-        rewards = Rewards.for_items(config, firsts)
+        firsts = [rows[0].example for problems in found.values() for rows in problems.values()]
+        rewards = Rewards.for_examples(config, firsts)
     with closing(rewards):
         if isinstance(rewards, Rewards):
             rewards.refuse_text_alone()
@@ -49,7 +49,9 @@ def evaluate_responses(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
         folder.keep_verdict_rule(rewards.rule, rewards.fingerprint)
         for (step, name), by_problem in sorted(found.items(), key=lambda pair: pair[0][0]):
             problems, short = _with_enough_samples(list(by_problem.values()), config)
-            items = [rows[0].item for rows in problems if isinstance(rows[0].item, RawExample)]
+            items = [
+                rows[0].example for rows in problems if isinstance(rows[0].example, RawExample)
+            ]
             file = folder.sample_file(step, names.index(name))
             evaluator = Evaluator(config, rewards, file, items)
             with console.activity(f"grading {name}"):
@@ -96,15 +98,15 @@ def _responses_by_evaluation(
                     f"Evaluate them apart, or give --data or --score-column for all."
                 )
             for each in reader:
-                if not isinstance(each.item, RawExample):
-                    unread.left_out[table.name, each.item].append(each.number)
+                if not isinstance(each.example, RawExample):
+                    unread.left_out[table.name, each.example].append(each.number)
                     continue
-                if not each.item.prompt:
+                if not each.example.prompt:
                     raise InputError(
                         f"{table.name}, row {each.number} has neither a prompt nor an id, so the "
                         f"samples of its problem cannot be told. Name one with --prompt-column."
                     )
-                problem = each.item.text, each.item.answer
+                problem = each.example.text, each.example.answer
                 found[_step_of(each, table.name), name][problem].append(each)
     for note in unread.notes():
         logger.warning(note)
@@ -128,8 +130,8 @@ def _attempts(
     problems: list[list[Answered]], rewards: Rewards | ScoreReader
 ) -> Iterator[list[Attempt]]:
     for rows in problems:
-        assert isinstance(rows[0].item, RawExample)
-        problem = unread_problem(rows[0].item)
+        assert isinstance(rows[0].example, RawExample)
+        problem = unread_problem(rows[0].example)
         replies = (reply for row in rows for reply in zip(row.texts, row.finished, strict=True))
         attempts = [text_attempt(problem, *reply) for reply in replies]
         if isinstance(rewards, ScoreReader):

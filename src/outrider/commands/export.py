@@ -14,7 +14,7 @@ from outrider.models.source import inspect_model
 from outrider.runs.checkpoints import PROGRESS_FILE, damage
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
-from outrider.storage import check_new_file, whole_folder
+from outrider.storage import atomic_folder, check_new_file
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def export_checkpoint(config: ExportConfig) -> Path:
         lora=LoraConfig(**settings["lora"]),
         checkpoint=checkpoint,
     )
-    with whole_folder(config.out) as staging:
-        policy.save_whole(staging, DTYPES[config.precision])
+    with atomic_folder(config.out) as staging:
+        policy.save_unsharded(staging, DTYPES[config.precision])
     logger.info(f"The model of {checkpoint} is in {config.out}")
     return config.out

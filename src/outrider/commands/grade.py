@@ -26,26 +26,26 @@ def grade_responses(config: GradeConfig) -> list[Row]:
     tables = read_tables(config.responses, "test", config, config.response_column)
     readers = [ResponseTable(table, config, problems) for table in tables]
     answered = [(reader, each) for reader in readers for each in reader]
-    items = [each.item for _, each in answered if isinstance(each.item, RawExample)]
+    items = [each.example for _, each in answered if isinstance(each.example, RawExample)]
     attempts = []
     for _, each in answered:
-        if isinstance(each.item, RawExample):
+        if isinstance(each.example, RawExample):
             problem, replies = (
-                unread_problem(each.item),
+                unread_problem(each.example),
                 zip(each.texts, each.finished, strict=True),
             )
             attempts += [text_attempt(problem, text, finished) for text, finished in replies]
-    with closing(Rewards.for_items(config, items)) as rewards:
+    with closing(Rewards.for_examples(config, items)) as rewards:
         grades = iter(rewards.grade(attempts) if attempts else [])
         has_verdicts = rewards.settle()
 
     rows, counts, ungraded = [], Counter[str](), defaultdict(list)
     for reader, each in answered:
-        if isinstance(each.item, RawExample):
+        if isinstance(each.example, RawExample):
             results = [_fields(next(grades), has_verdicts) for _ in each.texts]
         else:
             results = [UNSCORED] * max(len(each.texts), 1)
-            ungraded[reader.table.name, each.item].append(each.number)
+            ungraded[reader.table.name, each.example].append(each.number)
         counts.update(str(result["verdict"] or "with no verdict") for result in results)
         # A list of responses gets lists of results. A list of chat messages is only one response.
         given, added = each.row.get(reader.response or ""), results[0]

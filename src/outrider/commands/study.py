@@ -79,7 +79,7 @@ class _TaskComparison:
         self, design: Design, task: str, entries: list[Entry], runner: JobRunner, in_format_1: bool
     ) -> None:
         self.entries = {entry.method: entry for entry in entries if entry.task == task}
-        self.baseline, self.share = self.entries[design.baseline or ""], design.level
+        self.baseline, self.share = self.entries[design.baseline], design.level
         self.runner, self.out, self.in_format_1 = runner, runner.out, in_format_1
         self.failures: dict[str, str] = {}
 

@@ -23,11 +23,11 @@ Notes = dict[tuple[str, str], list[int]]
 class LoadedDataset:
     """The examples of one or more tables, and the rows that were left out or flagged.
 
-    `layouts` holds the column mapping of each table, and `items` the examples that were kept.
+    `mappings` holds the column mapping of each table, and `items` the examples that were kept.
     """
 
     name: str
-    layouts: list[ColumnMapping]
+    mappings: list[ColumnMapping]
     items: list[RawExample] = field(default_factory=list)
     left_out: Notes = field(default_factory=lambda: defaultdict(list))
     flagged: Notes = field(default_factory=lambda: defaultdict(list))
@@ -56,7 +56,7 @@ class LoadedDataset:
             for (action, reason), count in counts.items()
         ]
 
-    def require_items(self) -> None:
+    def require_examples(self) -> None:
         """Raise InputError, with the reasons, if no example is left."""
         if not self.items:
             raise InputError(" ".join(["No problem is left.", *self.notes()]))
@@ -157,7 +157,7 @@ def _distinct(dataset: LoadedDataset, by_row: bool) -> list[RawExample]:
     """
     first: dict[str, RawExample] = {}
     copies: dict[str, list[RawExample]] = defaultdict(list)
-    for mapping in dataset.layouts:
+    for mapping in dataset.mappings:
         for reason, numbers in mapping.table.other_splits.items():
             dataset.left_out[mapping.table.name, reason] += numbers
         for number, row in mapping.table.rows.items():

@@ -44,7 +44,7 @@ class ProblemSet(Sequence[Problem]):
                 dataset.leave_out(dataset.items[index], f"over {limit} tokens, {reason}")
         kept = np.flatnonzero((lengths > 0) & (lengths <= (limit or np.inf))).tolist()
         self.items = dataset.items = [dataset.items[index] for index in kept]
-        dataset.require_items()
+        dataset.require_examples()
         self.built = {
             position: built[index] for position, index in enumerate(kept) if index in built
         }

@@ -29,7 +29,7 @@ class Answered(NamedTuple):
 
     row: Row
     number: int
-    item: RawExample | str
+    example: RawExample | str
     """The problem, or the reason why the row has none."""
     texts: list[str]
     finished: list[bool]

@@ -32,7 +32,7 @@ class EvalSet:
     """A named set of held-out problems, and how to sample them."""
 
     name: str
-    reading: LoadedDataset
+    dataset: LoadedDataset
     params: SamplingParams
     sources: list[Table] = field(default_factory=list)
     """The tables that the set was taken from, before they were split."""
@@ -42,7 +42,7 @@ class EvalSet:
 
     def all_caveats(self) -> list[str]:
         """Return the caveats of a result on this set, including those on left-out rows."""
-        return [*self.caveats, *self.reading.caveats()]
+        return [*self.caveats, *self.dataset.caveats()]
 
     def conditions(self, config: RunConfig) -> dict[str, Any]:
         """Return the sampling and prompt settings that determine this set's responses."""
@@ -106,7 +106,7 @@ def _read(
     sets = {}
     for name, tables in named.items():
         dataset = read_problems(name, tables, config)
-        dataset.require_items()
+        dataset.require_examples()
         changes = overrides.get(keys[name], SetOverrides()).model_dump(exclude_none=True)
         for params in (each.model_copy(update=changes) for each in defaults):
             label = f"{name} T={params.temperature:g}" if len(defaults) > 1 else name

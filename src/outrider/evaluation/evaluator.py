@@ -71,7 +71,7 @@ class Evaluator:
     items: Sequence[RawExample]
 
     def __post_init__(self) -> None:
-        self.keys = content_keys(item.text for item in self.items)
+        self.keys = content_keys(example.text for example in self.items)
         self.indices = {key: index for index, key in enumerate(self.keys)}
         self.has_reward_function = isinstance(self.rewards, Rewards) and bool(
             self.rewards.functions
@@ -157,7 +157,7 @@ class Evaluator:
     ) -> Evaluation:
         """Finish the samples file, and compute the evaluation from its counts."""
         rule = self.rewards.rule
-        votes = rule.by_built_in and all(item.domain in VOTING_DOMAINS for item in self.items)
+        votes = rule.by_built_in and all(example.domain in VOTING_DOMAINS for example in self.items)
         counts = self.file.finish(self.keys, has_verdicts=not rule.absent)
         evaluation = Evaluation.of(
             counts,
@@ -207,13 +207,13 @@ class Evaluator:
 
     def _grading(self, index: int) -> Row:
         """Return the fields of a row that identify how the problem is graded."""
-        item = self.items[index]
-        checks = getattr(item.checks, "job", item.checks)
+        example = self.items[index]
+        checks = getattr(example.checks, "job", example.checks)
         return {
             "graded_by": self.rewards.fingerprint,
-            "answer": item.answer,
+            "answer": example.answer,
             "checks": fingerprints.of_data(checks) if checks else None,
-            "columns": fingerprints.of_row(item.columns) if self.has_reward_function else None,
+            "columns": fingerprints.of_row(example.columns) if self.has_reward_function else None,
         }
 
     def _row(self, index: int, origin: Row, rollouts: list[Rollout]) -> Row:

@@ -107,7 +107,7 @@ class SampleFile:
         for offset, line in self._lines():
             # The key is a row's first field, so it can be read without parsing the line.
             offsets[line.split(b'"', 4)[3].decode()].append(offset)
-        with self.path.open("rb") as old, storage.whole_file(self.path) as new:
+        with self.path.open("rb") as old, storage.atomic_file(self.path) as new:
             for key in keys:
                 lines = [_line_at(old, offset) for offset in offsets[key]]
                 row, *later = map(json.loads, lines)

@@ -20,7 +20,7 @@ from outrider import console
 from outrider.errors import InputError
 from outrider.lab import countdown, sums
 from outrider.lab.splits import BATCH
-from outrider.storage import whole_folder
+from outrider.storage import atomic_folder
 from outrider.user_code.process import seeded, without_progress_bars
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def lab_model(name: str) -> Path:
             logger.warning(f"Pre-training lab:{name} into {folder}. It takes a few minutes, once.")
             with console.activity("pre-training", STEPS):
                 model, tokenizer = _pretrain(LABS[name])
-            with whole_folder(folder) as staging:
+            with atomic_folder(folder) as staging:
                 model.save_pretrained(staging)
                 tokenizer.save_pretrained(staging)
     return folder

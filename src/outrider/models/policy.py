@@ -168,11 +168,11 @@ class Policy:
     def save_trained(self, folder: Path) -> None:
         """Save the weights that training changes: the adapters, or else the complete model."""
         if not self.adapters:
-            return self.save_whole(folder)
+            return self.save_unsharded(folder)
         weights = {f"base_model.model.{name}": self._unsharded(name) for name in self.trainable()}
         self._save(self.adapters, folder, state_dict=weights)
 
-    def save_whole(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+    def save_unsharded(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Save a complete model for `from_pretrained`, by default in the master dtype."""
         device = CPU if distributed.is_first() else "meta"
         weights = {name: w.to(device) for name, w in self.weights(dtype or self.hardware.master)}

@@ -97,7 +97,7 @@ class Rewards(Verifier):
             threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     @classmethod
-    def for_items(cls, config: GradingConfig, examples: Sequence[Any]) -> "Rewards":
+    def for_examples(cls, config: GradingConfig, examples: Sequence[Any]) -> "Rewards":
         """Build the rewards for the domains and the columns that these examples have."""
         columns = set(chain.from_iterable(example.columns for example in examples))
         if any(example.answer is not None for example in examples):

@@ -63,7 +63,7 @@ class Runtime:
                 f"--cache-tokens {config.cache_tokens} cannot hold one rollout of the longest "
                 f"prompt, which takes {self.longest} tokens."
             )
-        self.rewards = Rewards.for_items(config, [x for each, _ in datasets for x in each.items])
+        self.rewards = Rewards.for_examples(config, [x for each, _ in datasets for x in each.items])
         for dataset, _ in datasets:
             for note in dataset.notes():
                 logger.warning(note)

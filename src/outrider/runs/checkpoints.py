@@ -51,7 +51,7 @@ class Checkpoints:
         """Return the newest checkpoint without verifying it, or None if there is none."""
         return next(reversed(self._oldest_first()), None)
 
-    def newest_whole(self) -> Path | None:
+    def newest_intact(self) -> Path | None:
         """Return the newest checkpoint that is intact, or None if there are no checkpoints.
 
         Damaged ones after it are renamed, and not deleted. If all are damaged, this raises

@@ -36,7 +36,7 @@ class Design(Settings):
     evaluations: Count = 6
     probe_samples: Count | None = None
     """The samples per problem in the validation evaluations during training."""
-    baseline: str | None = None
+    baseline: str = ""
     level: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The fraction of the baseline's best gain in pass@1 that sets the target pass@1."""
 
@@ -109,7 +109,7 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
     """Read a study's file, and check every run's settings before the first run starts."""
     values = read_toml(path)
     design = validate(Design, {k: values.pop(k) for k in Design.model_fields if k in values})
-    design.baseline = design.baseline or next(iter(design.methods))
+    design = design.model_copy(update={"baseline": design.baseline or next(iter(design.methods))})
     for name in *design.methods, *design.tasks:
         if not NAME.fullmatch(name) or name == "base":
             raise InputError(f"{path}: {name!r} cannot name a method's or a task's folder.")

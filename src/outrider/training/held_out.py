@@ -19,21 +19,21 @@ def hold_out(
 
     They stay with --keep-overlap, and where one source is given for both.
     """
-    tables = [mapping.table for mapping in training.layouts]
+    tables = [mapping.table for mapping in training.mappings]
     overlapping = [s for s in eval_sets if config.keep_overlap or _among(s.sources, tables)]
     clean = [each for each in eval_sets if all(each is not other for other in overlapping)]
-    _leave_out([item for each in clean for item in each.all_items], "--eval-data", training)
+    _leave_out([example for each in clean for example in each.all_items], "--eval-data", training)
     excluded = [
         t for t in read_split(config.exclude_data, "test", config) if not _among([t], tables)
     ]
     _leave_out(read_problems("", excluded, config).items, "--exclude-data", training)
 
-    evaluated = [item for each in overlapping for item in each.reading.items]
+    evaluated = [example for each in overlapping for example in each.dataset.items]
     trained_on, warnings = set(map(id, overlap(evaluated, training.items).held_out)), []
     for each in overlapping:
-        if seen := sum(id(item) in trained_on for item in each.reading.items):
+        if seen := sum(id(example) in trained_on for example in each.dataset.items):
             each.caveats.append(
-                f"{seen:,} of the {len(each.reading.items):,} problems of {each.name} are also "
+                f"{seen:,} of the {len(each.dataset.items):,} problems of {each.name} are also "
                 f"trained on, so its results are on training problems, and not held out."
             )
             warnings.append(each.caveats[-1])
@@ -47,10 +47,10 @@ def _leave_out(held_out: list[RawExample], flag: str, training: LoadedDataset) -
             f"Every training problem is also in {flag}. Split them, or add --keep-overlap to "
             f"train on problems that are evaluated."
         )
-    for item in shared:
-        training.leave_out(item, f"found also in {flag}")
+    for example in shared:
+        training.leave_out(example, f"found also in {flag}")
     gone = set(map(id, shared))
-    training.items = [item for item in training.items if id(item) not in gone]
+    training.items = [example for example in training.items if id(example) not in gone]
 
 
 def _among(sources: Sequence[Table], tables: Sequence[Table]) -> bool:

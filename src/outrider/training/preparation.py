@@ -39,13 +39,13 @@ def prepare(config: TrainConfig) -> Prepared:
             f"--model, as another checkpoint of it has."
         )
     dataset = read_training(config.data, config)
-    method.check_domains({item.domain for item in dataset.items})
+    method.check_domains({example.domain for example in dataset.items})
     eval_sets = training_sets(config)
     for warning in hold_out(dataset, eval_sets, config):
         logger.warning(warning)
     if config.keep_best and config.keep_best > (most := eval_sets[0].params.samples):
         raise InputError(f"--keep-best {config.keep_best} needs more than {most} --eval-samples.")
-    held_out = [(each.reading, each.params.max_new_tokens) for each in eval_sets]
+    held_out = [(each.dataset, each.params.max_new_tokens) for each in eval_sets]
     runtime = Runtime(config, source, [(dataset, config.max_new_tokens), *held_out])
     by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
     by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}

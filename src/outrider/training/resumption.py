@@ -27,7 +27,7 @@ class Resumption:
         self.config, self.folder = config, folder
         method, runtime, _, reference = prepared
         self.checkpoints = Checkpoints(folder, config.keep_checkpoints)
-        self.checkpoint = self.checkpoints.newest_whole()
+        self.checkpoint = self.checkpoints.newest_intact()
         self.user_parts = {
             type(part).__name__: CodeFingerprint(type(part))
             for part in method.parts.values()

@@ -133,7 +133,7 @@ class TrainingRun:
         self.can_save = True
         if self.config.snapshot_every and self._due(self.config.snapshot_every):
             with shared_folder(self.folder.snapshot(self.step)) as staging:
-                self.trainer.policy.save_whole(staging)
+                self.trainer.policy.save_unsharded(staging)
         self.step_log.show(metrics)
         parts = self.trainer.method.parts.values()
         method_warnings = filter(None, (part.warning() for part in parts))
@@ -179,7 +179,7 @@ class TrainingRun:
             with shared_folder(self.folder.adapter) as staging:
                 policy.save_trained(staging)
         with shared_folder(self.folder.model) as staging:
-            policy.save_whole(staging)
+            policy.save_unsharded(staging)
             distributed.once((staging / STEP_FILE).write_text)(str(self.step))
 
     def _hold(self, *_: object) -> None:

@@ -68,7 +68,7 @@ class Validator:
                 logger.info(f"{old.when}  {old.dataset}  graded again")
 
     def _evaluator(self, number: int, step: int) -> Evaluator:
-        file, items = self.folder.sample_file(step, number), self.eval_sets[number].reading.items
+        file, items = self.folder.sample_file(step, number), self.eval_sets[number].dataset.items
         return Evaluator(self.config, self.runtime.rewards, file, items)
 
     def keep_if_best(self, step: int, policy: Policy) -> None:
@@ -79,7 +79,7 @@ class Validator:
         if score > self._best_so_far():
             record = {"format_version": FORMAT_VERSION, "step": step, "k": k, "pass_at_k": score}
             with shared_folder(self.folder.best) as staging:
-                policy.save_whole(staging)
+                policy.save_unsharded(staging)
                 distributed.once((staging / BEST_FILE).write_text)(json.dumps(record))
 
     @distributed.once
@@ -90,8 +90,8 @@ class Validator:
             return -1.0  # the run may have started anew
         # The stored evaluation comes first, because it may have been graded again since.
         for each in self._first_set_evaluations():
-            if each.step == best["step"] and (score := each.pass_at.get(best.get("k", 0))):
-                return score
+            if each.step == best["step"] and best.get("k") in each.pass_at:
+                return each.pass_at[best["k"]]
         return best.get("pass_at_k", -1.0)
 
     def levelled_off(self) -> bool:

@@ -15,7 +15,7 @@ class DiscoveryConfig(Settings):
     problems: PositiveInt = 256
     """Problems whose responses are clustered."""
     samples: Annotated[Count, Field(ge=4)] = 8
-    """Responses to each of those."""
+    """Responses sampled for each of the problems that are clustered."""
     components: Annotated[Count, Field(ge=2)] = 24
     """The most components that the mixture may use."""
     candidates: Count = 7
@@ -23,11 +23,11 @@ class DiscoveryConfig(Settings):
     trial_problems: Annotated[int, Field(ge=8)] = 64
     """Other problems, on which candidates are certified."""
     trials: Count = 8
-    """Responses to each of those under each kind of guidance."""
+    """Responses to each certification problem, under each kind of guidance."""
     exemplars: Count = 2
     """Worked examples that stand for a candidate."""
     level: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The chance that any candidate passes although it steers nothing."""
+    """The significance level: the chance that any candidate passes although it steers nothing."""
     placebo: str = "Keep a steady pace, and give this task your full attention."
     """An instruction that names no method."""
     wording_prompt: Annotated[str, Field(pattern=r"\{solution\}")] | None = None

@@ -49,16 +49,16 @@ Arms = list[list[Group | None]]
 
 
 class Psra(Part):
-    """Guide the model into strategies that it knows and does not use, and teach it to use them."""
+    """PSRA: prompt the model into strategies that it seldom uses, and train on them."""
 
     repertoire: Path | None = None
     """A folder from outrider strategies. Without one, it is built first."""
     probes: Annotated[Count, Field(ge=2)] = 2
-    """Rollouts that every arm of every problem gets."""
+    """The first rollouts of each arm. An arm is a problem with one instruction, or with none."""
     budget: Annotated[int, Field(ge=0, le=1 << 16)] = 10
     """Further rollouts per problem, pooled over the step."""
     cap: Count = 8
-    """The most of those for one arm."""
+    """The most further rollouts for one arm."""
     rounds: Count = 3
     """The budget is spent in so many rounds, each on what the last has shown."""
     allocation: Literal["greedy", "random"] = "greedy"
@@ -68,7 +68,8 @@ class Psra(Part):
     transfer: Literal["likelihood", "importance"] = "likelihood"
     """A guided rollout's ratio is against the old policy without its instruction, or with it."""
     preservation: NonNegativeFloat = 0.1
-    """The weight of the loss under the guided prompt, while steerability is whole."""
+    """The weight of the extra loss under the guided prompt, which keeps an instruction working. It
+    rises as the instruction loses its effect."""
     strategies: PositiveInt | None = None
     """Use only so many, those with the largest lift."""
     generic: bool = False

@@ -86,7 +86,7 @@ class Repertoire:
     @distributed.once
     def save(self, folder: Path) -> None:
         """Write the repertoire into the folder."""
-        with storage.whole_file(folder / SPACE_FILE) as file:
+        with storage.atomic_file(folder / SPACE_FILE) as file:
             file.write(
                 save({name: np.ascontiguousarray(a) for name, a in vars(self.space).items()})
             )
@@ -136,7 +136,7 @@ class Repertoire:
 @distributed.once
 def copy_repertoire(source: Path, target: Path) -> None:
     """Copy a repertoire's files atomically, without its stored samples."""
-    with storage.whole_folder(target) as staging:
+    with storage.atomic_folder(target) as staging:
         for name in TEXT_FILE, SPACE_FILE, PAGE_FILE:
             if (source / name).exists():
                 shutil.copyfile(source / name, staging / name)

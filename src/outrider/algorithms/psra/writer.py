@@ -80,7 +80,7 @@ def _respond_locally(
         runtime.load_policy(), params.model_copy(update={"max_new_tokens": limit})
     )
     (problems,) = runtime.problem_sets
-    yield from ((item.number, []) for item in items if item not in problems.items)
+    yield from ((example.number, []) for example in items if example not in problems.items)
     pairs = zip(problems, problems.items, strict=True)
     queue = deque(RolloutJob(p.tokens, jobs[x.number][1], p, (x.number,)) for p, x in pairs)
     for job, attempts in runtime.respond(queue):

@@ -48,12 +48,12 @@ class Synthesis:
 
 
 class Svs(Part):
-    """The policy writes variants of the problems that it finds hard, and trains on those too."""
+    """SvS: the model writes variants of hard problems, and trains on those too."""
 
     source_band: tuple[Accuracy, Accuracy] = (1 / 8, 4 / 8)
-    """Problems with an accuracy in this range are the sources."""
+    """Variants are written for the problems whose accuracy is in this range."""
     reward_band: tuple[Accuracy, Accuracy] = (1 / 8, 5 / 8)
-    """A synthesis earns 1 if its variant's accuracy is in this range."""
+    """A synthesis, the rollout that writes a variant, earns 1 for an accuracy in this range."""
     syntheses: Annotated[Count, Field(ge=2)] = 8
     """Syntheses for each correct solution; they form a group."""
     budget: NonNegativeFloat = 2.0
@@ -67,7 +67,8 @@ class Svs(Part):
     prompt: Annotated[str, Field(pattern=r"\{solution\}")] | None = None
     """Asks for a problem, with {solution} where the solution goes."""
     examples: Turns | None = None
-    """Shown before it: a solution, a problem for it, and so on. --svs.prompt drops ours."""
+    """Few-shot turns before the prompt: a solution, a problem for it, and so on. The default is our
+    own examples, or none if --svs.prompt is given."""
     fenced: bool = True
     """The variant is the reply's first fenced block, and not the whole reply."""
 
