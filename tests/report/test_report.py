@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 import outrider
 from outrider import InputError
+from outrider.report.methods import log_table
 
 MARKUP = "</script><img src=x onerror='document.title=1'><b>bold</b> &amp; {{ 7 * 7 }}"
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
@@ -193,6 +194,19 @@ def test_two_files_of_other_names_open_with_their_comparison_and_share_charts(tm
     assert {each["name"]: each["y"][0] for each in curves} == {"base": 0, "trained": 1}
     layout = chart(page, "pass@4 against").evaluate("c => c.layout")
     assert layout["xaxis"]["range"] == layout["yaxis"]["range"] == [0, 1]
+
+
+def test_shortened_metrics_and_logs_say_by_how_much(train, visit):
+    path = train(steps=1).path
+    step = json.loads((path / "metrics.jsonl").read_text()) | {f"my/{n}": n for n in range(15)}
+    lines = (json.dumps(step | {"step": n + 1}) + "\n" for n in range(400))
+    (path / "metrics.jsonl").write_text("".join(lines))
+    text = visit(outrider.write_report(path)).inner_text("main")
+    assert "400 steps are averaged into 300 points" in text
+    left_out = sum("/" in key for key in step) - 12
+    assert f"{left_out} more metrics are only in metrics.jsonl" in text
+    table = log_table("Steps", path / "metrics.jsonl", {"step": "Step"})
+    assert table.title == "Steps: 20 of the 400 in run/metrics.jsonl"
 
 
 def test_a_single_dot_stands_on_an_axis_of_possible_shares(report, visit):

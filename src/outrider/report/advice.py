@@ -171,4 +171,4 @@ def _compare(run: RunData, dataset: str) -> str:
 def _stop(run: RunData, dataset: str) -> str:
     trend = run.trends[dataset]
     steps = [m.evaluation.step for m in trend.later if m.evaluation.step < (trend.first_fall or 0)]
-    return f"No fall is certain if you stop by step {steps[-1]}. " if steps else ""
+    return f"To limit the fall, stop by step {steps[-1]}. " if steps else ""

@@ -166,7 +166,7 @@ def _curves(title: str, evaluations: dict[str, Evaluation], before: str = "") ->
 
 def _trade(name: str, series: dict[str, list[Evaluation]]) -> Chart:
     k = min(each.samples for evaluations in series.values() for each in evaluations)
-    note = "Each point is an evaluation, and a number its step. Down and to the right is collapse."
+    note = "Each point is an evaluation, labelled by step. Down and to the right is collapse."
     chart = Chart(f"pass@{k} against pass@1 on {name}", "pass@1", f"share solved in {k}", note)
     chart.percent_x = True
     for run, evaluations in series.items():

@@ -46,7 +46,7 @@ def write_report(
             "conclusion": conclude(run, runs),
             "caveats": list(dict.fromkeys(run.caveats())),
             "sections": {
-                "Held-out problems": drawn(charts.of_evaluations(run)),
+                "Evaluation": drawn(charts.of_evaluations(run)),
                 "Training": drawn(charts.of_training(run)),
                 "The method": drawn(charts.of_methods(run)),
             },

@@ -34,7 +34,7 @@ def write_study(rows: list[Row], out: Path) -> None:
             f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
         ]
         caveats = [f"{row['method']}: {text}" for row in methods for text in row["caveats"]]
-        charts = drawn([_on_test(base, methods, k), *_along(methods)])
+        charts = drawn([_as_in_tables(base, methods, k), *_along(methods)])
         tasks.append(
             {
                 "name": title,
@@ -120,9 +120,9 @@ def _trade(when: str, note: str, lines: dict[str, list[Row]], k: int) -> Chart:
     return chart
 
 
-def _on_test(base: Row, methods: list[Row], k: int) -> Chart:
+def _as_in_tables(base: Row, methods: list[Row], k: int) -> Chart:
     lines = {row["method"]: [base, *filter(None, [row["at_level"]]), row] for row in methods}
-    return _trade("on the test problems", "At the start, the target and the end.", lines, k)
+    return _trade("as in the tables", "At the start, the target and the end.", lines, k)
 
 
 def _along(methods: list[Row]) -> Iterator[Chart]:

@@ -90,7 +90,7 @@ def _charts(repertoire: Repertoire) -> Iterator[Chart]:
     groups["in no candidate"] = sorted(set(range(len(plane))).difference(*groups.values()))
     for name, members in groups.items():
         sizes = (8 + 70 * np.sqrt(space.weights[members])).round().tolist()
-        x, y = plane[members, :2].T.tolist()
+        x, y = plane[members, :2].round(9).T.tolist()
         chart.add(name, x, y, sizes=sizes, before=name == "in no candidate")
     yield chart
 

@@ -36,11 +36,12 @@ function plotted(trace, color, dash) {
   return [{ ...outline, mode: "none", fill: "toself", fillcolor: `${color}2a`, hoverinfo: "skip", showlegend: false }, line];
 }
 
-// Plotly's own range around a single point is ± 1, which a share cannot reach.
+// Plotly's own range around a single point is ± 1, which a share cannot reach. An axis that does not
+// start at 0 spans about 10 points or more, so that noise does not look like a collapse.
 function shareRange(values, fromZero) {
   const known = values.filter(Number.isFinite);
   const [low, high] = [Math.min(...known, fromZero ? 0 : 1), Math.max(...known, 0)];
-  const pad = Math.max(0.08 * (high - low), 0.01);
+  const pad = Math.max(0.08 * (high - low), fromZero ? 0.01 : 0.05 - (high - low) / 2);
   return [Math.max(low - pad, low < 0 ? -1 : 0), Math.min(high + pad, 1)];
 }
 
@@ -57,8 +58,8 @@ function draw(node) {
   if (typeof xs[0] === "string") xaxis.type = "category";
   else if (chart.log_x) Object.assign(xaxis, { type: "log", tickvals: Array.from({ length: 16 }, (_, i) => 2 ** i) });
   else if (chart.percent_x) Object.assign(xaxis, { tickformat: ".1~%", range: shareRange(xs, false) });
+  else if (/tokens$/.test(chart.x)) xaxis.exponentformat = "SI";
   else if (xs.every(Number.isInteger) && new Set(xs).size < 8) xaxis.tickvals = [...new Set(xs)];
-  if (/tokens$/.test(chart.x)) xaxis.exponentformat = "SI";
   if (chart.y.startsWith("share")) {
     const ys = chart.traces.flatMap((trace) => [trace.y, trace.low ?? [], trace.high ?? []].flat());
     Object.assign(yaxis, { tickformat: ".1~%", range: shareRange(ys, !chart.percent_x) });
