@@ -17,7 +17,7 @@ from torch.utils.benchmark import Timer
 from transformers import Qwen2Config
 from workloads import Workload
 
-PARITY_TESTS = ["tests/learn/test_learner.py", "tests/rollouts", "-k", "cuda or gpu or triton"]
+PARITY_TESTS = ["tests/training/test_learner.py", "tests/inference", "-k", "cuda or gpu or triton"]
 # (shape, workload, LoRA rank, whether TRL runs too); TRL would take minutes on the long one.
 CASES = [
     ("1.5B", Workload(prompts=16, group_size=8, new_tokens=1024), 0, True),

@@ -27,7 +27,7 @@ CODE_WARM_UP = {"prompt": "f", "test": "assert f()"}
 def attempts_of(rows: list[dict], config: GradeConfig) -> list:
     (table,) = read_tables([rows], "test", config)
     read = ResponseTable(table, config, None)
-    return [text_attempt(unread_problem(each.item), each.texts[0], True) for each in read]
+    return [text_attempt(unread_problem(each.example), each.texts[0], True) for each in read]
 
 
 def ours(rows: list[dict], warm_up: list[dict], workers: int) -> tuple[float, list[bool]]:
