@@ -104,7 +104,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     staging.replace(path)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Write text to a file atomically."""
     with atomic_file(path) as file:
         file.write(text.encode())

@@ -185,12 +185,12 @@ def test_the_shipped_studies_are_valid():
 
 def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
     def point(*correct):
-        tally = ProblemCounts(
+        counts = ProblemCounts(
             keys=list("abcd"), samples=[2] * 4, correct=list(correct), majority=[0] * 4
         )
         labels = {"step": 1, "dataset": "", "protocol": {}, "samples_file": ""}
-        evaluation = Evaluation.of(tally, votes=False, **labels)
-        return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), 10, 1.0)
+        evaluation = Evaluation.of(counts, votes=False, **labels)
+        return Point(SimpleNamespace(evaluation=evaluation, counts=lambda: counts), 10, 1.0)
 
     def outcome(at_level):
         return Outcome([base], base, at_level, at_level or base)
@@ -208,11 +208,11 @@ def test_methods_are_paired_by_problem_over_the_seeds_that_reach_the_level():
 
 def seed_point(correct, tokens=10):
     count = len(correct)
-    tally = ProblemCounts(
+    counts = ProblemCounts(
         list(map(str, range(count))), [1] * count, list(map(int, correct)), [0] * count
     )
     evaluation = SimpleNamespace(samples=1)
-    return Point(SimpleNamespace(evaluation=evaluation, tally=lambda: tally), tokens, 1.0)
+    return Point(SimpleNamespace(evaluation=evaluation, counts=lambda: counts), tokens, 1.0)
 
 
 @pytest.mark.parametrize("seed_spread", [0, 0.08])

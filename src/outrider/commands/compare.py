@@ -14,7 +14,7 @@ from outrider.evaluation.finding import describe_boundary, judge
 from outrider.evaluation.history import History, StoredEvaluation
 from outrider.evaluation.pass_at_k import doublings
 from outrider.runs.folder import RunFolder
-from outrider.storage import FORMAT_VERSION, check_new_file, write_whole
+from outrider.storage import FORMAT_VERSION, check_new_file, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
             change = {"difference": {k: c.change(k) for k in c.before}}
             stored.append(summary | asdict(c) | change | prompts)
     if config.out:
-        write_whole(config.out, json.dumps({"format_version": FORMAT_VERSION, "sets": stored}))
+        write_atomically(config.out, json.dumps({"format_version": FORMAT_VERSION, "sets": stored}))
     return comparisons
 
 
@@ -102,5 +102,5 @@ def _prompts(stored: StoredEvaluation, keys: list[str]) -> list[object]:
     """Return the prompts of these problems, or their keys if the samples were deleted."""
     if not stored.file.path.exists():
         return list(keys)
-    offsets = dict(zip(stored.tally().keys, stored.tally().offsets, strict=True))
+    offsets = dict(zip(stored.counts().keys, stored.counts().offsets, strict=True))
     return [stored.file.row_at(offsets[key])["prompt"] for key in keys]

@@ -14,7 +14,7 @@ from outrider.config.commands import StudyConfig
 from outrider.config.secrets import split_secrets
 from outrider.config.values import Values
 from outrider.errors import InputError
-from outrider.storage import FORMAT_VERSION, read_toml, write_whole
+from outrider.storage import FORMAT_VERSION, read_toml, write_atomically
 from outrider.study.jobs import Job
 from outrider.study.page import write_study
 from outrider.study.plan import Design, Entry, read_plan
@@ -47,7 +47,7 @@ def run_study(config: StudyConfig) -> list[dict[str, Any]]:
                     for task in design.tasks
                     for row in _TaskComparison(design, task, entries, runner, in_format_1).rows()
                 ]
-            write_whole(out / SUMMARY_FILE, json.dumps(rows))
+            write_atomically(out / SUMMARY_FILE, json.dumps(rows))
             write_study(rows, out)
     except Timeout as error:
         raise InputError(f"Another study is writing to {out}.") from error
@@ -62,10 +62,12 @@ def _store_design(path: Path, out: Path) -> bool:
     That version did not record itself, so a study's file without a recorded version implies it.
     """
     if not (out / BEGUN_FILE).exists():
-        write_whole(out / BEGUN_FILE, str(1 if (out / STUDY_FILE).exists() else FORMAT_VERSION))
+        write_atomically(
+            out / BEGUN_FILE, str(1 if (out / STUDY_FILE).exists() else FORMAT_VERSION)
+        )
     public, secret = split_secrets(read_toml(path))
     text = tomli_w.dumps(public) if secret else path.read_text(encoding="utf-8-sig")
-    write_whole(out / STUDY_FILE, text)
+    write_atomically(out / STUDY_FILE, text)
     return (out / BEGUN_FILE).read_text() == "1"
 
 

@@ -179,7 +179,7 @@ class Evaluator:
         # A reward function may read files or servers that no fingerprint covers, so its verdicts
         # on a finished evaluation are never reused.
         stale = self.rewards.rule.reopened or (
-            self.has_reward_function and bool(self.file.tally().keys)
+            self.has_reward_function and bool(self.file.counts().keys)
         )
         for row in self.file.rows():
             if change := self._other_origin(row, origin):

@@ -31,11 +31,11 @@ class StoredEvaluation:
     def __init__(self, evaluation: Evaluation, folder: Path) -> None:
         self.evaluation, self.folder = evaluation, folder
         self.file = SampleFile(folder, evaluation.samples_file)
-        self.tally = cache(self.file.tally)
+        self.counts = cache(self.file.counts)
 
     def shared(self, other: "StoredEvaluation") -> int:
         """Return the number of problems that the two evaluations share."""
-        return len(pair(self.tally(), other.tally())[0])
+        return len(pair(self.counts(), other.counts())[0])
 
     def differences(self, other: "StoredEvaluation") -> list[str]:
         """Return the keys that both protocols have with different values.
@@ -49,7 +49,7 @@ class StoredEvaluation:
         self, later: "StoredEvaluation", looks: int = 1, every_k: bool = True
     ) -> Comparison:
         """Compare this evaluation with a later one, as `compare` does, and add the caveats."""
-        comparison = compare(self.tally(), later.tally(), looks, every_k)
+        comparison = compare(self.counts(), later.counts(), looks, every_k)
         return replace(comparison, caveats=self.caveats(later))
 
     def caveats(self, other: "StoredEvaluation") -> list[str]:
@@ -61,7 +61,7 @@ class StoredEvaluation:
 
     def mismatches(self, other: "StoredEvaluation") -> list[str]:
         """Return sentences that say how the problems of the two evaluations differ."""
-        a, b = self.tally(), other.tally()
+        a, b = self.counts(), other.counts()
         if not (a.keys and b.keys):
             return ["The counts by problem were deleted, so the two cannot be compared."]
         both, shared = same_text(a, b), pair(a, b)
@@ -105,7 +105,7 @@ class StoredEvaluation:
 
 def comparable(series: Sequence[StoredEvaluation]) -> list[Evaluation]:
     """Restrict the evaluations to the problems that all share, or return [] if they share none."""
-    shared = on_shared_problems([each.tally() for each in series])
+    shared = on_shared_problems([each.counts() for each in series])
     if not shared[0].keys:
         return []
     return [

@@ -115,11 +115,11 @@ class SampleFile:
                 row = row if has_verdicts else without_verdicts(row)
                 counts.add(row, new.tell())
                 new.write(lines[0] if has_verdicts and not later else storage.as_line(row))
-        storage.write_whole(self.counts_path, json.dumps(vars(counts)))
+        storage.write_atomically(self.counts_path, json.dumps(vars(counts)))
         self._old_counts_path().unlink(missing_ok=True)
         return counts
 
-    def tally(self) -> ProblemCounts:
+    def counts(self) -> ProblemCounts:
         """Read the per-problem counts. They are empty if their file is missing."""
         if self.counts_path.exists():
             return ProblemCounts(**storage.read_json(self.counts_path))

@@ -76,7 +76,7 @@ def _size_in_page(value: Any) -> int:
 def _by_outcome(run: RunData, name: str) -> list[list[Listed]]:
     trend, last = run.trends.get(name), run.history.by_set[name][-1]
     first = trend.first if trend else last
-    then, now = first.tally(), last.tally()
+    then, now = first.counts(), last.counts()
     earlier = {int(b): int(a) for a, b in zip(*pair(then, now), strict=True)} if trend else {}
     # Samples are large, and a user may have kept only their counts.
     readable = first.file.path.exists() and last.file.path.exists()
@@ -92,7 +92,7 @@ def _by_outcome(run: RunData, name: str) -> list[list[Listed]]:
 
 
 def _side(name: str, stored: StoredEvaluation, place: int) -> Side:
-    read = partial(stored.file.row_at, stored.tally().offsets[place])
+    read = partial(stored.file.row_at, stored.counts().offsets[place])
     return Side(name, f"line {place + 1} of {stored.file.path}", read)
 
 

@@ -198,7 +198,7 @@ def _diversity(name: str, trend: Trend) -> Chart:
     chart = Chart(
         title, "entropy of error classes at the start, nats", "share gained at pass@1", note
     )
-    first, last = trend.first.tally(), trend.later[-1].tally()
+    first, last = trend.first.counts(), trend.later[-1].counts()
     in_first, in_last = pair(first, last)
     entropy = np.array(first.error_entropy, dtype=float)[in_first]
     gain = last.pass_at([1])[in_last] - first.pass_at([1])[in_first]

@@ -19,7 +19,7 @@ from outrider.report.browser import browsable
 from outrider.report.conclusion import conclude
 from outrider.report.methods import DescribeMethod
 from outrider.report.run_data import RunData
-from outrider.storage import write_whole
+from outrider.storage import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def write_page(out: Path, template: Path, **values: Any) -> None:
             .get_template(template.name)
             .render(scripts=_scripts(), mark=MARK, **values)
         )
-        write_whole(out, page.encode(errors="replace").decode())
+        write_atomically(out, page.encode(errors="replace").decode())
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
 

@@ -182,7 +182,7 @@ class RunFolder:
                     in_memory[file] = rows_in_memory(source, "train" if trained else "test")
                     source = os.path.abspath(file)  # noqa: PTH100
                 values.setdefault(key, []).append(source)
-        storage.write_whole(self.config_file, tomli_w.dumps(anchored(values)))
+        storage.write_atomically(self.config_file, tomli_w.dumps(anchored(values)))
         for file, rows in in_memory.items():
             storage.write_rows(file, rows)
 
@@ -240,7 +240,7 @@ class RunFolder:
                 storage.write_rows(self.path / name, map(change, rows))
         for evaluation in self.evaluations():
             file = SampleFile(self, evaluation.samples_file)
-            if file.path.exists() and (keys := file.tally().keys):
+            if file.path.exists() and (keys := file.counts().keys):
                 file.finish(keys, has_verdicts=False)
             self.record_evaluation(evaluation.without_verdicts())
 

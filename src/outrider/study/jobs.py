@@ -17,7 +17,7 @@ from outrider.errors import InputError
 from outrider.runs.folder import EVALS, RunFolder
 from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
 from outrider.runs.settings import plain_values
-from outrider.storage import read_json, write_rows, write_whole
+from outrider.storage import read_json, write_atomically, write_rows
 from outrider.study.inputs import StudyInputs
 from outrider.study.results import Outcome, Point, at_level, read_learning_curve
 
@@ -78,7 +78,7 @@ class Job:
                     f"{name} has changed since {self.path} was run. Restore it, or choose "
                     f"another --out."
                 )
-        write_whole(file, text)
+        write_atomically(file, text)
         write_rows(record, [earlier | {name: value for name, value in now.items() if value}])
 
     def commands(self) -> Iterator[Command]:

@@ -106,7 +106,7 @@ def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str
     The change is paired by problem, and the interval covers both problems and seeds. The base model
     is not trained, so it adds no variance over seeds.
     """
-    shared = on_shared_problems([point.stored.tally() for point in (*before, *after)])
+    shared = on_shared_problems([point.stored.counts() for point in (*before, *after)])
     if not shared[0].keys:
         raise InputError(
             f"{before[0].stored.folder} and {after[0].stored.folder} share no problem, or "

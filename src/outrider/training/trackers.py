@@ -13,7 +13,7 @@ from outrider.evaluation.counts import FAILURES
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.pass_at_k import doublings
 from outrider.runs.settings import plain_values
-from outrider.storage import write_whole
+from outrider.storage import write_atomically
 from outrider.training.callbacks import Callback
 from outrider.types import Group, Metrics
 
@@ -72,7 +72,7 @@ class WandB(Tracker):
         import wandb
 
         if not (identity := config.out / "wandb-id.txt").exists():  # a resume reuses the id
-            write_whole(identity, secrets.token_hex(8))
+            write_atomically(identity, secrets.token_hex(8))
         self.run: Any = wandb.init(
             id=identity.read_text(),
             name=config.out.name,

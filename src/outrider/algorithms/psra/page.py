@@ -135,7 +135,7 @@ def run_tables(metrics: list[Metrics], trends: dict[str, Trend]) -> Iterator[Rep
     counts = [last[f"psra/{key}"] for key in ("unsolved", "recovered", "recovered_by_switching")]
     recovery: list[list[Any]] = [["training problems, once met again", *counts]]
     for name, trend in trends.items():
-        unsolved = trend.first.tally().correct.count(0)
+        unsolved = trend.first.counts().correct.count(0)
         recovery.append([name, unsolved, len(trend.comparisons[-1].entered), None])
     headings = [
         "Problems",

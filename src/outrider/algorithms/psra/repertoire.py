@@ -97,7 +97,7 @@ class Repertoire:
             "candidates": [each.model_dump(exclude_none=True) for each in self.candidates],
             "findings": self.findings,
         }
-        storage.write_whole(folder / TEXT_FILE, HEADER + tomli_w.dumps(values))
+        storage.write_atomically(folder / TEXT_FILE, HEADER + tomli_w.dumps(values))
 
     @classmethod
     @distributed.once

@@ -13,7 +13,7 @@ from outrider.algorithms.context import MethodContext
 from outrider.models.hidden_states import HiddenStates
 from outrider.rewards.verifier import Attempt
 from outrider.rollouts.generator import RolloutGenerator
-from outrider.storage import read_json, write_whole
+from outrider.storage import read_json, write_atomically
 from outrider.types import Completion, Ints, Problem, Request
 
 DISCOVERY = 2
@@ -78,7 +78,7 @@ class TrialStore:
         else:
             return stored["rows"]
         stored = {"sampled_by": self.sampled_by, "graded_by": graded_by, "rows": rows}
-        distributed.once(write_whole)(path, json.dumps(stored))
+        distributed.once(write_atomically)(path, json.dumps(stored))
         return rows
 
     def _sampled(self, problems: Sequence[Problem], count: int, key: int) -> list[Any]:
