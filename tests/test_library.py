@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from folders import snapshot
 
 import outrider
 from outrider import Callback, InputError, Part
@@ -126,3 +127,36 @@ def test_help_starts_with_the_main_settings_and_lists_the_methods(capsys):
     assert flags[:5] == ["--model", "--data", "--eval-data", "--method", "--out"]
     for name in PARTS:
         assert re.search(rf"^  {name} +\S", text, re.M)
+
+
+class Counting(Part):
+    _seen: int = 0
+    _first_step: list[int] = []
+    _sizes: set[int] = set()
+
+    def start(self, context):
+        self._context, self._note = context, "set again at each start"
+
+    def finish_step(self, groups):
+        self._seen += np.int64(len(groups))
+        self._first_step = self._first_step or [self._context.step]
+        return {"seen": self._seen, "first": self._first_step[0]}
+
+
+def test_a_resume_keeps_the_fields_of_a_part_without_a_state_dict(train, capsys):
+    for steps in 1, 2, 3:
+        run = train(method=[Counting], steps=steps, resume=True)
+    assert [step["counting/seen"] for step in run.metrics] == [3, 6, 9]
+    assert [step["counting/first"] for step in run.metrics] == [1, 1, 1]
+    assert "Counting._sizes cannot be saved" in capsys.readouterr().err
+    assert not any(b"set again" in data for data, _ in snapshot(run.path).values())
+
+
+def test_a_newcomers_mistakes_are_named(train, tmp_path, capsys):
+    with pytest.raises(InputError, match="typo holds nothing to resume"):
+        outrider.train(out=tmp_path / "typo", resume=True)
+    (file := tmp_path / "bare.py").write_text("import outrider\nclass A(outrider.Part): bonus = 1")
+    with pytest.raises(InputError, match=r"`bonus = 1`\. Give each setting a type"):
+        train(method=f"{file}:A")
+    train(reward=lambda completions: [0] * len(completions))
+    assert "No step had a rollout to train on" in capsys.readouterr().err

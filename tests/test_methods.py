@@ -145,7 +145,7 @@ def test_a_part_that_gives_the_wrong_number_of_values_is_named():
         def advantages(self, group):
             return [1.0]
 
-    with pytest.raises(InputError, match="Short must give 2 finite numbers"):
+    with pytest.raises(InputError, match=r"Short\.\w+ must give 2 finite numbers"):
         make_method(Short).credit([group_of([1, 0])])
 
 

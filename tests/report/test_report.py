@@ -108,7 +108,7 @@ def test_two_evaluations_are_held_against_each_other(tmp_path, capsys):
         outrider.evaluate(responses=responses({0: [chance] * 100}), out=tmp_path / name, quiet=True)
     outrider.write_report(tmp_path / "base", tmp_path / "trained", out=tmp_path / "r.html")
     out = capsys.readouterr().out
-    assert out.startswith("trained: On ") and "Verdict: gaining" in out
+    assert out.startswith("trained: On ") and "Finding: gaining" in out
 
 
 def test_long_responses_do_not_grow_the_page_past_its_limit(tmp_path):

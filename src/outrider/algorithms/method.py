@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from outrider.algorithms.context import MethodContext
 from outrider.algorithms.estimators import DrGrpo, Grpo
 from outrider.algorithms.losses import Ppo
 from outrider.algorithms.part import Part, Step
+from outrider.algorithms.state import PrivateFields
 from outrider.config.fields import Settings
 from outrider.config.secrets import masked
 from outrider.config.training import TrainConfig
@@ -39,6 +41,11 @@ class Method:
         # Groups that a part has rewarded itself, such as SvS's syntheses, skip the hooks for
         # rewards, shaping and weights. They only need advantages on the same scale as the others.
         self.plain_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
+        self.states: dict[str, Part | PrivateFields] = dict(self.parts)
+        """What saves and restores each part's state."""
+        for name, part in self.parts.items():
+            if not (part.does("state_dict") or type(part).__module__.startswith("outrider.")):
+                self.states[name] = PrivateFields(part)
 
     def describe(self) -> str:
         """Return a summary for the console of which parts act at each stage of a step."""
@@ -74,6 +81,14 @@ class Method:
                     f"{name} cannot train on {domain} problems: {part.refuses[domain]}."
                 )
 
+    def start(self, context: MethodContext) -> None:
+        """Call each part's `start`."""
+        for part in self.parts.values():
+            part.start(context)
+        for state in self.states.values():
+            if isinstance(state, PrivateFields):
+                state.remember_start()
+
     def explore(self, step: Step) -> list[Group]:
         """Sample the step's groups, add those of the parts that extend it, and drop empty ones."""
 
@@ -88,15 +103,16 @@ class Method:
         return groups
 
     def credit(self, groups: list[Group]) -> tuple[Batch, Metrics]:
-        """Turn graded groups into a batch with advantages and weights. Also return metrics."""
+        """Turn the step's groups into a batch with advantages and weights. Also return metrics."""
         credited = {group: self._advantages(group) for group in groups}
         kept = {group: a for group, a in credited.items() if self._keeps(group, a)}
         weights = np.ones(len(kept))
+        # A group that is not `graded` got its rewards from a part, and is not weighted.
         is_graded = np.array([group.problem.graded for group in kept], dtype=bool)
         graded = list(compress(kept, is_graded))
         if graded:
             for part in self._parts_with("weigh"):
-                weights[is_graded] *= _checked(part, part.weigh(graded), len(graded))
+                weights[is_graded] *= _checked(part, "weigh", len(graded), graded)
         samples = list(map(self._samples, kept, kept.values(), weights))
         batch = Batch(samples, self._normaliser(list(kept)))
         for part in self._parts_with("revise"):
@@ -121,7 +137,7 @@ class Method:
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of each part's state. It goes through JSON, so bad types fail at once."""
         try:
-            return json.loads(json.dumps({n: part.state_dict() for n, part in self.parts.items()}))
+            return json.loads(json.dumps({n: each.state_dict() for n, each in self.states.items()}))
         except TypeError as error:
             raise InputError(
                 f"A method's state_dict must hold JSON's types only: {error}"
@@ -129,8 +145,8 @@ class Method:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore each part's state."""
-        for name, part in self.parts.items():
-            part.load_state_dict(copy.deepcopy(state[name]))
+        for name, each in self.states.items():
+            each.load_state_dict(copy.deepcopy(state[name]))
 
     def _parts_with(self, hook: str) -> list[Part]:
         return [part for part in self.parts.values() if part.does(hook)]
@@ -139,12 +155,12 @@ class Method:
         if not group.problem.graded:
             return self.plain_estimator.advantages(group)
         for part in self._parts_with("rewards"):
-            rewards = _checked(part, part.rewards(group), len(group))
+            rewards = _checked(part, "rewards", len(group), group)
             pairs = zip(group.rollouts, rewards, strict=True)
             group = replace(group, rollouts=[replace(r, reward=reward) for r, reward in pairs])
-        advantages = _checked(self.estimator, self.estimator.advantages(group), len(group))
+        advantages = _checked(self.estimator, "advantages", len(group), group)
         for part in self._parts_with("shape"):
-            advantages = _checked(part, part.shape(group, advantages), len(group))
+            advantages = _checked(part, "shape", len(group), group, advantages)
         return advantages
 
     def _keeps(self, group: Group, advantages: Floats) -> bool:
@@ -177,10 +193,12 @@ def _short_settings(settings: Settings) -> str:
     return ", ".join(text for text in texts if len(text) < 40)
 
 
-def _checked(part: Part, values: Any, count: int) -> Floats:
+def _checked(part: Part, hook: str, count: int, *arguments: Any) -> Floats:
+    """Call a hook that must return `count` finite numbers."""
+    values = getattr(part, hook)(*arguments)
     array = np.asarray(values, dtype=float)
     if array.shape != (count,) or not np.isfinite(array).all():
-        name = type(part).__name__
+        name = f"{type(part).__name__}.{hook}"
         raise InputError(f"{name} must give {count} finite numbers here, and gave {values!r:.80}.")
     return array
 

@@ -54,7 +54,8 @@ def _show(c: Comparison) -> None:
     for k in doublings(c.top):
         change, margin = c.change(k), c.margin[k]
         values = f"{c.before[k]:.1%}", f"{c.after[k]:.1%}", f"{100 * change:+.1f}"
-        interval = f"{100 * (change - margin):+.1f} to {100 * (change + margin):+.1f}"
+        low, high = max(change - margin, -1), min(change + margin, 1)
+        interval = f"{100 * low:+.1f} to {100 * high:+.1f}"
         rows.append([f"pass@{k}", *values, interval, significant.get(k, "")])
     console.table(["", "A", "B", "B − A", "95% interval", "beyond noise"], rows)
     finding = judge(c)

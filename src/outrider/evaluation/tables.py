@@ -86,4 +86,4 @@ def show_history(history: History) -> None:
         for caveat in caveats:
             logger.warning(f"{last.dataset}: {caveat}")
     for dataset, finding in history.findings().items():
-        logger.info(f"{dataset}: {finding.headline}.\n  Verdict: {finding.name}. {finding.meaning}")
+        logger.info(f"{dataset}: {finding.headline}.\n  Finding: {finding.name}. {finding.meaning}")

@@ -10,7 +10,7 @@ from outrider.report.run_data import RunData
 
 
 class Conclusion(NamedTuple):
-    """A folder's verdict, what is certain, what that means, the numbers, and the next step."""
+    """A folder's finding, what is certain, what that means, the numbers, and the next step."""
 
     name: str
     headline: str
@@ -64,9 +64,9 @@ def _of_trends(run: RunData) -> Conclusion:
         if trend.first_fall is not None and len(trend.later) > 1:
             line += f" The fall shows from step {trend.first_fall}."
         evidence += [line, describe_boundary(trend.comparisons[-1])]
-    verdict, headline, meaning, _ = run.trends[names[0]].finding
+    finding, headline, meaning, _ = run.trends[names[0]].finding
     headline = _on(names[0], len(run.history.by_set)) + headline
-    return Conclusion(verdict, headline, meaning, evidence, advice.after_comparison(run, names[0]))
+    return Conclusion(finding, headline, meaning, evidence, advice.after_comparison(run, names[0]))
 
 
 def _without_verdicts(run: RunData) -> Conclusion:

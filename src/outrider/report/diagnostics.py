@@ -79,6 +79,8 @@ class Diagnostics:
             return "Most groups get one reward throughout: check --reward, or raise --group-size."
         if m["all_correct"] > m["all_wrong"]:
             return "Most problems are solved every time: use harder --data."
+        if m["cut_off"] > MOST:
+            return "Most responses are cut off: raise --max-new-tokens."
         part = self.suggestions.get(UNSOLVED_PROBLEMS)
         other_method = f" or try --method {part}" if part else ""
         return f"Most problems are never solved: raise --group-size{other_method}, or ease --data."

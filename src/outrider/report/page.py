@@ -58,8 +58,8 @@ def write_report(
     together = drawn(charts.across_runs(runs)) if len(runs) > 1 else []
     write_page(out, ASSETS / "report.html", pages=pages, together=together)
     for page in pages if say else ():
-        verdict, headline, meaning, evidence, advice = page["conclusion"]
-        lines = [f"{page['run'].name}: {headline}.", f"Verdict: {verdict}. {meaning}", *evidence]
+        finding, headline, meaning, evidence, advice = page["conclusion"]
+        lines = [f"{page['run'].name}: {headline}.", f"Finding: {finding}. {meaning}", *evidence]
         logger.info("\n  ".join([*lines, *(advice or ())]))
         for caveat in page["caveats"]:
             logger.warning(caveat)

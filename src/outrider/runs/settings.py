@@ -50,6 +50,10 @@ def _with_stored(file: str | Path | None, overrides: Values) -> Values:
     values = merge(read_settings(Path(file)) if file else {}, overrides)
     stored = Path(values.get("out") or "", CONFIG_FILE)
     if not (values.get("out") and stored.is_file()):
+        if values.get("resume") and values.get("out") and not values.keys() & {"model", "data"}:
+            raise InputError(
+                f"{values['out']} holds nothing to resume. To start anew, give --model and --data."
+            )
         return values
     earlier = read_settings(stored)
     if values.get("resume"):

@@ -64,12 +64,9 @@ class Learner:
         Raises Diverged if the updates have ruined the weights.
         """
         lr, self.passes, self.totals = learning_rate(self.config, step), 0, Counter[str]()
-        splits = np.array_split(np.arange(len(batch.groups)), self.config.minibatches)
-        splits = [split for split in splits if len(split)]
-        candidates = [[s for i in split for s in batch.groups[i]] for split in splits]
-        with_loss = [list(filter(self._has_loss, samples)) for samples in candidates]
-        global_minibatches = [samples for samples in with_loss if samples]
-        trained = [sample for minibatch in global_minibatches for sample in minibatch]
+        splits = _split(batch, self.config.minibatches)
+        global_minibatches = [kept for s in splits if (kept := list(filter(self._has_loss, s)))]
+        trained = list(chain.from_iterable(global_minibatches))
         minibatches = list(map(_local_share, global_minibatches))
         # The weights have not changed before the first mini-batch, so its forward pass also gives
         # the old log-probs.
@@ -84,7 +81,7 @@ class Learner:
         if any(np.isfinite(norms)):
             self._check_for_divergence(list(chain.from_iterable(minibatches)), fixed.old)
         # With nothing to train, one sequence still shows whether sampler and learner agree.
-        first_sample = _local_share([s for split in candidates[:1] for s in split[:1]])
+        first_sample = _local_share([s for split in splits[:1] for s in split[:1]])
         finite = [norm for norm in norms if np.isfinite(norm)]
         return {
             "lr": lr,
@@ -176,6 +173,12 @@ class Learner:
         if batch.samples[0] not in fixed.old:
             fixed.old |= batch.split(logprobs)
         return loss.totals()
+
+
+def _split(batch: Batch, count: int) -> list[list[TrainingSample]]:
+    """Divide the batch into at most `count` mini-batches, each of complete groups."""
+    indices = np.array_split(np.arange(len(batch.groups)), count)
+    return [[s for i in each for s in batch.groups[i]] for each in indices if len(each)]
 
 
 def mean_gap(scores: Logprobs) -> float | None:

@@ -44,13 +44,23 @@ def run_training(config: TrainConfig, folder: RunFolder, callbacks: Sequence[Cal
         validator = Validator(config, prepared, folder, start.inputs)
         done = _has_nothing_to_do(config, folder, start, validator)
         if done:
-            logger.info(f"{config.out} is finished at step {start.progress.step}.")
+            logger.info(
+                f"{config.out} is finished at step {start.progress.step}. To train further, raise "
+                f"--steps{' and --total-tokens' if config.total_tokens else ''}."
+            )
         else:
             TrainingRun(Trainer(config, folder, prepared, start), validator, callbacks).run()
     show_results(folder)
     if not (done and distributed.once((folder.path / "report.html").exists)()):
         update_report(folder, announce=True)
+    if distributed.once(_never_updated)(folder):
+        logger.warning("No step had a rollout to train on, so the model is the one it started as.")
     logger.info(f"The trained model is in {folder.model}")
+
+
+def _never_updated(folder: RunFolder) -> bool:
+    steps = folder.read().metrics
+    return bool(steps) and not any(step["trained_rollouts"] for step in steps)
 
 
 class TrainingRun:

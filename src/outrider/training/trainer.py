@@ -102,8 +102,7 @@ class Trainer:
     def start_method(self) -> None:
         """Call each part's `start`, before the first step of this process."""
         self.share_progress()
-        for part in self.method.parts.values():
-            part.start(self.context)
+        self.method.start(self.context)
 
     def advance(self, metrics: Metrics) -> None:
         """Count the step with these metrics as done."""

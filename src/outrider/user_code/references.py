@@ -53,6 +53,11 @@ def load_object(reference: str) -> Any:
     except InputError:
         raise
     except Exception as error:
+        if getattr(error, "code", None) == "model-field-missing-annotation":  # from pydantic
+            setting = first_line(error).partition(". All model fields")[0]
+            raise InputError(
+                f"{location}: {setting}. Give each setting a type, as in `power: float = 1.0`."
+            ) from error
         kind = type(error).__name__
         raise InputError(f"{location} fails on import: {kind}: {first_line(error)}") from error
     if not hasattr(module, name):
