@@ -195,3 +195,22 @@ def test_commands_that_need_no_model_import_none(tmp_path):
         "assert not {'torch', 'transformers', 'sympy', 'sklearn', 'plotly'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("given", [{}, {"samples": 2}])
+def test_the_stored_settings_of_responses_give_the_same_result(tmp_path, given):
+    rows = [
+        {"question": f"{n}", "answer": 1, "step": 5, "responses": ["1", "2"][:n]} for n in (1, 2)
+    ]
+    (first,) = outrider.evaluate(responses=rows, out=tmp_path / "a", **given)
+    assert (first.dataset, first.problems) == ("data", 1 if given else 2)
+    assert main(["eval", str(tmp_path / "a/config.toml"), "--out", str(tmp_path / "b")]) == 0
+    assert (tmp_path / "b/evals.jsonl").read_text() == (tmp_path / "a/evals.jsonl").read_text()
+
+
+def test_files_that_each_hold_a_series_are_not_pooled(tmp_path):
+    for name, response in ("a", "1"), ("b", "2"):
+        rows = [{"question": "q", "answer": 1, "step": n, "response": response} for n in (0, 9)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    series = outrider.evaluate(responses=tmp_path)
+    assert [(e.dataset, e.avg) for e in series] == [("a", 1), ("b", 0)] * 2

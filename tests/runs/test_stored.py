@@ -59,6 +59,12 @@ def test_an_evaluation_takes_more_samples_under_its_old_rule(runs):
     assert outrider.write_report(runs / "eval", runs / "responses", runs / "default").exists()
 
 
+def test_the_settings_of_evaluated_responses_run_again(runs):
+    (again,) = outrider.evaluate(runs / "responses/config.toml", out=runs / "again")
+    assert again.avg == 0.5
+    assert outrider.compare(runs / "responses", runs / "again")["data"].change(1) == 0
+
+
 def test_a_study_runs_a_missing_seed_by_the_rules_of_the_others(runs, monkeypatch):
     def succeeds(worker, command, log):
         COMMANDS[command.name].run(command.file, **command.settings)

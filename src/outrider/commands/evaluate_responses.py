@@ -12,14 +12,16 @@ from outrider import console
 from outrider.config.commands import EvalConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, bulk_allocation, read_tables
+from outrider.data.matching import identity
 from outrider.data.responses import (
     Answered,
-    Problems,
     ResponseTable,
     ScoreReader,
+    read_matcher,
     text_attempt,
     unread_problem,
 )
+from outrider.data.sources import Table
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import split
 from outrider.evaluation.evaluation import Evaluation
@@ -80,39 +82,57 @@ def _responses_by_evaluation(
 
     It also returns the column that holds their scores, if one is used, and the caveats.
     """
-    problems = Problems(config.data, config) if config.data else None
+    problems = read_matcher(config.data, config) if config.data else None
     found: dict[tuple[int, str], dict[Any, list[Answered]]] = defaultdict(lambda: defaultdict(list))
     unread, score_columns = LoadedDataset("", []), set[str | None]()
-    for table in read_tables(config.responses, "test", config, config.response_column):
-        if "step" in table.columns:
-            # A trainer names its dumps after their steps, so the folder names the set instead.
+    tables = read_tables(config.responses, "test", config, config.response_column)
+    for table in tables:
+        if _is_dump(table, among_others=len(tables) > 1):
             table.label = Path(table.name).resolve().parent.name
-        for name, part in split(table, config).items():
-            reader = ResponseTable(
-                part, config, problems, config.score_column, may_trust_scores=True
+    # Every reader is made before any is read, since a template may show only across files.
+    readers = [
+        (name, ResponseTable(part, config, problems, config.score_column, may_trust_scores=True))
+        for table in tables
+        for name, part in split(table, config).items()
+    ]
+    for name, reader in readers:
+        table = reader.table
+        score_columns.add(reader.score)
+        if len(score_columns) > 1:
+            raise InputError(
+                f"{table.name} would be graded in another way than the files before it. "
+                f"Evaluate them apart, or give --data or --score-column for all."
             )
-            score_columns.add(reader.score)
-            if len(score_columns) > 1:
+        for each in reader:
+            if not isinstance(each.example, RawExample):
+                unread.left_out[table.name, each.example].append(each.number)
+                continue
+            if not each.example.prompt:
                 raise InputError(
-                    f"{table.name} would be graded in another way than the files before it. "
-                    f"Evaluate them apart, or give --data or --score-column for all."
+                    f"{table.name}, row {each.number} has neither a prompt nor an id, so the "
+                    f"samples of its problem cannot be told. Name one with --prompt-column."
                 )
-            for each in reader:
-                if not isinstance(each.example, RawExample):
-                    unread.left_out[table.name, each.example].append(each.number)
-                    continue
-                if not each.example.prompt:
-                    raise InputError(
-                        f"{table.name}, row {each.number} has neither a prompt nor an id, so the "
-                        f"samples of its problem cannot be told. Name one with --prompt-column."
-                    )
-                problem = each.example.text, each.example.answer
-                found[_step_of(each, table.name), name][problem].append(each)
+            if each.doubt:
+                unread.flagged[table.name, each.doubt].append(each.number)
+            # A user's reward may read any column of --data, so each of its rows stays apart.
+            by_row = problems and config.reward != [config.built_in]
+            origin = (each.example.source, each.example.number) if by_row else each.document
+            problem = identity(each.example), origin
+            found[_step_of(each, table.name), name][problem].append(each)
     for note in unread.notes():
         logger.warning(note)
     if not found:
         raise InputError("No response is left.")
     return found, score_columns.pop(), unread.caveats()
+
+
+def _is_dump(table: Table, among_others: bool) -> bool:
+    """Return whether the table is a file of one training step, whose folder then names the set."""
+    path = Path(table.name)
+    if "step" not in table.columns or not (path.suffix and path.is_file()):
+        return False
+    steps = {str(row.get("step")) for row in table.rows.values()}
+    return len(steps) == 1 and (among_others or bool(re.search(r"\d$", table.label)))
 
 
 def _step_of(answered: Answered, source: str) -> int:

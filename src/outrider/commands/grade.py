@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import closing
 
 from outrider.config.commands import GradeConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, read_tables
 from outrider.data.files import Row
-from outrider.data.responses import Problems, ResponseTable, text_attempt, unread_problem
+from outrider.data.responses import ResponseTable, read_matcher, text_attempt, unread_problem
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Grade
 from outrider.storage import check_new_file, write_rows
@@ -22,7 +22,7 @@ UNSCORED = {"correct": False, "verdict": "unscored", "error_class": None, "rewar
 def grade_responses(config: GradeConfig) -> list[Row]:
     """Grade existing responses, and return their rows with the results added."""
     check_new_file(config.out)
-    problems = Problems(config.data, config) if config.data else None
+    problems = read_matcher(config.data, config) if config.data else None
     tables = read_tables(config.responses, "test", config, config.response_column)
     readers = [ResponseTable(table, config, problems) for table in tables]
     answered = [(reader, each) for reader in readers for each in reader]
@@ -39,13 +39,15 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         grades = iter(rewards.grade(attempts) if attempts else [])
         has_verdicts = rewards.settle()
 
-    rows, counts, ungraded = [], Counter[str](), defaultdict(list)
+    rows, counts, noted = [], Counter[str](), LoadedDataset("", [])
     for reader, each in answered:
         if isinstance(each.example, RawExample):
             results = [_fields(next(grades), has_verdicts) for _ in each.texts]
         else:
             results = [UNSCORED] * max(len(each.texts), 1)
-            ungraded[reader.table.name, each.example].append(each.number)
+            noted.left_out[reader.table.name, each.example].append(each.number)
+        if each.doubt:
+            noted.flagged[reader.table.name, each.doubt].append(each.number)
         counts.update(str(result["verdict"] or "with no verdict") for result in results)
         # A list of responses gets lists of results. A list of chat messages is only one response.
         given, added = each.row.get(reader.response or ""), results[0]
@@ -54,7 +56,7 @@ def grade_responses(config: GradeConfig) -> list[Row]:
         # An input column with the name of a result is kept under another name.
         theirs = {f"{key}_before": each.row[key] for key in added if key in each.row}
         rows.append({**each.row, **theirs, **added})
-    for note in LoadedDataset("", [], left_out=ungraded).notes(verb="could not grade"):
+    for note in noted.notes(verb="could not grade"):
         logger.warning(note)
     total = counts.total()
     shares = (

@@ -1,9 +1,13 @@
-"""Finding problems in other text, ignoring letter case, spacing and punctuation."""
+"""Finding problems in other text, to keep held-out problems out of training.
+
+It ignores letter case, spacing and punctuation. That is looser than `matching.py`, on purpose: a
+false match here only costs a training problem.
+"""
 
 import string
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.data.column_mapping import RawExample
@@ -23,15 +27,21 @@ class Index:
     """An index for finding problems inside other texts.
 
     The time of a search hardly depends on the number of problems. A problem with fewer than
-    `least_words` words is found only by an exact match.
+    `least_words` words is found only by an exact match. `split` turns a text into its words.
     """
 
-    def __init__(self, examples: Sequence[RawExample], least_words: int = ANCHOR_WORDS) -> None:
+    def __init__(
+        self,
+        examples: Sequence[RawExample],
+        least_words: int = ANCHOR_WORDS,
+        split: Callable[[str], list[str]] = words_of,
+    ) -> None:
+        self.split = split
         self.by_text: dict[str, list[RawExample]] = defaultdict(list)
         self.openings: set[tuple[str, ...]] = set()
         long_enough = set()
         for example in examples:
-            words = words_of(example.text)
+            words = split(example.text)
             self.by_text[text := f"{' '.join(words)} "].append(example)
             if len(words) >= least_words:
                 self.openings.add(tuple(words[:ANCHOR_WORDS]))
@@ -48,7 +58,7 @@ class Index:
 
     def within(self, text: str) -> list[RawExample]:
         """Return the problems that `text` equals or contains."""
-        words = words_of(text)
+        words = self.split(text)
         text = f"{' '.join(words)} "
         found = {text} if text in self.by_text else set()
         ngrams = list(zip(*(words[i:] for i in range(ANCHOR_WORDS)), strict=False))

@@ -1,25 +1,24 @@
 """Reading existing responses: the user's own rows, a benchmark's samples, TRL and verl dumps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outrider import fingerprints
 from outrider.config.grading import ResponsesConfig
-from outrider.data import code_tasks, columns
-from outrider.data.column_mapping import ColumnMapping, RawExample, prompt_of, text_of
+from outrider.data import code_tasks, columns, lm_eval
+from outrider.data.column_mapping import ColumnMapping, RawExample, prompt_of
 from outrider.data.columns import cell, find, missing
 from outrider.data.dataset import read_tables
 from outrider.data.files import Row
-from outrider.data.overlap import Index
+from outrider.data.matching import Match, Matcher, ids_of
 from outrider.data.sources import Table
 from outrider.errors import InputError
 from outrider.rewards.verdicts import VerdictRule
 from outrider.rewards.verifier import Attempt, Grade, Verifier
-from outrider.types import Completion, Problem, Verdict
+from outrider.types import Completion, Messages, Problem, Verdict
 
-IDS = ("task_id", "unique_id", "problem_id", "question_id", "id")
 SCORES = (("correct", "is_correct", "acc", "passed"), ("score", "reward"))
 NOTHING = np.empty(0, np.int32)
 
@@ -34,6 +33,10 @@ class Answered(NamedTuple):
     texts: list[str]
     finished: list[bool]
     scores: list[Any] | None
+    doubt: str | None = None
+    """Why the row's problem may not be the one that it answers."""
+    document: str | None = None
+    """What tells the problem from others with the same text, if anything does."""
 
 
 def unread_problem(example: RawExample) -> Problem:
@@ -55,32 +58,18 @@ def text_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
     return Attempt(problem, Completion(NOTHING, NOTHING, NOTHING, finished), text)  # type: ignore[arg-type]
 
 
-class Problems:
-    """The problems of --data, in which responses without a reference answer look theirs up."""
-
-    def __init__(self, sources: list[Any], config: ResponsesConfig) -> None:
-        self.tables = read_tables(sources, "test", config)
-        self.items: list[RawExample] = []
-        for table in self.tables:
-            mapping = ColumnMapping(table, config)
-            read = (mapping.read(number, row) for number, row in table.rows.items())
-            self.items += [example for example in read if isinstance(example, RawExample)]
-        self.by_text = Index(self.items)
-        self.by_id: dict[tuple[str, str], RawExample | None] = {}
-        for example in self.items:
-            for key in _ids(example.columns):
-                # An id that several problems share identifies none of them.
-                self.by_id[key] = None if key in self.by_id else example
-
-    def find(self, row: Row, prompt: Any) -> RawExample | str:
-        """Return a row's problem, or the reason why there is none.
-
-        The longest problem that the prompt contains wins. Failing that, the row is matched by id.
-        """
-        found = self.by_text.within(text_of(prompt)) if prompt else []
-        by_id = (self.by_id.get(key) for key in _ids(row))
-        longest = max(found, key=lambda example: len(example.text), default=None)
-        return longest or next(filter(None, by_id), "that match no problem of --data")
+def read_matcher(sources: list[Any], config: ResponsesConfig) -> Matcher:
+    """Read the problems of --data, in which responses look theirs up."""
+    examples, unread = [], []
+    for table in read_tables(sources, "test", config):
+        mapping = ColumnMapping(table, config)
+        for number, row in table.rows.items():
+            if isinstance(example := mapping.read(number, row), RawExample):
+                examples.append(example)
+            else:
+                prompt = prompt_of(cell(row, mapping.prompt)) if mapping.prompt else None
+                unread.append(RawExample(prompt or "", None, row, "own", None, table.name, number))
+    return Matcher(examples, unread, [name.lower() for name in config.ignore_columns])
 
 
 class ResponseTable:
@@ -95,12 +84,17 @@ class ResponseTable:
         self,
         table: Table,
         config: ResponsesConfig,
-        problems: Problems | None,
+        problems: Matcher | None,
         score_column: str | None = None,
         may_trust_scores: bool = False,
     ) -> None:
+        self.given, self.is_log = table, lm_eval.is_log(table)
+        named = config.response_column
+        if self.is_log:
+            table = lm_eval.unpacked(table)
+            named = named or find(table, [[lm_eval.RESPONSES]])
         self.table, self.problems = table, problems
-        self.response = find(table, columns.RESPONSE, config.response_column, "--response-column")
+        self.response = find(table, columns.RESPONSE, named, "--response-column")
         if not self.response:
             raise missing(table, "response", "Name it with --response-column.")
         self.prompt = find(table, columns.PROMPT, config.prompt_column)
@@ -118,64 +112,56 @@ class ResponseTable:
         self.score = _score_column(table, score_column) if trusts else None
         if not (gradable or self.score):
             raise missing(table, "answer", "Name it with --answer-column, or give the --data.")
-        self.mapping = (
-            None if problems or self.score else ColumnMapping(rest, config, needs_prompt=False)
-        )
+        self.mapping = None
+        if not (problems or self.score):
+            if self.is_log and config.built_in and not config.answer_column:
+                config = config.model_copy(update={"answer_column": lm_eval.answer_column(rest)})
+            self.mapping = ColumnMapping(rest, config, needs_prompt=False)
+        if problems:
+            problems.learn_templates(map(self._prompt, table.rows.values()))
 
     def __iter__(self) -> Iterator[Answered]:
         assert self.response
-        last: tuple[Any, RawExample | str] = (None, "")
-        for number, row in self._distinct_rows():
+        last: tuple[Any, Match] = (None, Match(""))
+        rows: Iterable[tuple[int, Row]] = self.table.rows.items()
+        if self.is_log:
+            rows = lm_eval.distinct_rows(self.table, [c for c in (self.response, self.score) if c])
+        for number, row in rows:
             texts = _texts(cell(row, self.response))
             # The responses to a problem are usually consecutive, so it is parsed once for them all.
             if (rest := {**row, self.response: None}) != last[0]:
-                last = rest, self._example(number, row)
+                last = rest, self._match(number, row)
             reasons = _per_response(row.get("finish_reason"), len(texts))
             finished = [
                 reason != "length" and row.get("finished") is not False for reason in reasons
             ]
             scores = _per_response(cell(row, self.score), len(texts)) if self.score else None
-            example = last[1] if texts else f"with no text in {self.response}"
-            yield Answered(row, number, example, texts, finished, scores)
+            example, doubt = last[1] if texts else Match(f"with no text in {self.response}")
+            document = lm_eval.document_of(row) if self.is_log else None
+            given = self.given.rows[number]
+            yield Answered(given, number, example, texts, finished, scores, doubt, document)
 
-    def _distinct_rows(self) -> Iterator[tuple[int, Row]]:
-        """Yield each response once, though lm-evaluation-harness logs it once per filter."""
-        if not {"doc_id", "filter"} <= set(self.table.columns):
-            yield from self.table.rows.items()
-            return
-        firsts: dict[str, Row] = {}
-        for number, row in self.table.rows.items():
-            first = firsts.setdefault(str((row.get("doc_id"), row.get("doc_hash"))), row)
-            if first.get("filter") == row.get("filter"):
-                yield number, row
-            elif any(cell(first, c) != cell(row, c) for c in (self.response, self.score) if c):
-                raise InputError(
-                    f"{self.table.name}, row {number}: one response is logged under the filters "
-                    f"{first.get('filter')} and {row.get('filter')}, which differ on it. Evaluate "
-                    f"each apart with --split-by filter."
-                )
+    def _prompt(self, row: Row) -> str | Messages | None:
+        prompt = prompt_of(cell(row, self.prompt)) if self.prompt else None
+        return prompt or (lm_eval.request_of(row) if self.is_log else None)
 
-    def _example(self, number: int, row: Row) -> RawExample | str:
+    def _match(self, number: int, row: Row) -> Match:
+        name = self.table.name
+        if self.problems:
+            return self.problems.match(row, self._prompt(row), f"{name}, row {number}")
         if self.mapping:
             example = self.mapping.read(number, row)
-            if isinstance(example, str) or example.prompt:
-                return example
-            return example._replace(prompt=_stand_in_prompt(row))
-        prompt = prompt_of(cell(row, self.prompt)) if self.prompt else None
-        if self.problems:
-            return self.problems.find(row, prompt)
-        return RawExample(
-            prompt or _stand_in_prompt(row), None, row, "own", None, self.table.name, number
-        )
+        else:
+            example = RawExample(self._prompt(row) or "", None, row, "own", None, name, number)
+        if isinstance(example, str) or example.prompt:
+            return Match(example)
+        return Match(example._replace(prompt=self._stand_in_prompt(row)))
 
-
-def _ids(row: Row) -> list[tuple[str, str]]:
-    return [(name, str(row[name])) for name in IDS if row.get(name) is not None]
-
-
-def _stand_in_prompt(row: Row) -> str:
-    """Return the row's id, which stands in for the prompt in a row that has none."""
-    return next((f"{name} {value}" for name, value in _ids(row)), "")
+    def _stand_in_prompt(self, row: Row) -> str:
+        """Return what stands in for the prompt in a row that has none, which is usually its id."""
+        if self.is_log:
+            return lm_eval.request_of(row) or f"doc {lm_eval.document_of(row)}"
+        return next((f"{name} {value}" for name, value in ids_of(row)), "")
 
 
 def _texts(value: Any) -> list[str]:

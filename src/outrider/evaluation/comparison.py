@@ -1,5 +1,6 @@
 """Paired comparison of two evaluations, problem by problem."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -57,8 +58,20 @@ class Comparison:
 
 def same_text(a: ProblemCounts, b: ProblemCounts) -> list[tuple[int, int]]:
     """Return the index in `a` and in `b` of each problem whose text is in both."""
-    in_b = {key: index for index, key in enumerate(b.keys)}
-    return [(index, in_b[key]) for index, key in enumerate(a.keys) if key in in_b]
+    in_b: dict[str, list[int]] = defaultdict(list)
+    for j, key in enumerate(b.keys):
+        in_b[key.partition("-")[0]].append(j)
+    found: dict[int, int] = {}
+    # Problems with one text are numbered in file order, so their fingerprints pair them instead.
+    prints = (a.answers, b.answers), (a.checks, b.checks), (a.columns, b.columns)
+    for alike in prints, prints[:2], ():
+        for i, key in enumerate(a.keys):
+            if i not in found and (free := in_b.get(key.partition("-")[0])):
+                fitting = (j for j in free if not any(differ(*each, i, j) for each in alike))
+                if (partner := next(fitting, None)) is not None:
+                    found[i] = partner
+                    free.remove(partner)
+    return sorted(found.items())
 
 
 def differ(ours: list[str | None], theirs: list[str | None], i: int, j: int) -> bool:

@@ -34,6 +34,8 @@ def read_settings(path: Path) -> Values:
         # could be resumed only on the same day, so the file's date is the one that it used.
         day = date.fromtimestamp(path.stat().st_mtime)
         values |= old_rules(values) | {"template_date": str(day)}
+        if "responses" in values:  # version 1 stored --samples, and did not apply it to these
+            values.pop("samples", None)
         if values.get("api_key_env", "") not in os.environ:  # it may be the key itself
             values.pop("api_key_env", None)
     return values

@@ -26,6 +26,8 @@ def plain_values(config: RunConfig) -> Values:
     """Return the config as values for TOML, without secrets or data, which may be in memory."""
     objects = {*SOURCES, "reward", "verdict_from"}
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
+    if getattr(config, "responses", None) and "samples" not in config.model_fields_set:
+        del values["samples"]  # given with --responses, it would leave problems out
     values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
     values["verdict_from"] = verdict_names(config)
     return anchored({key: value for key, value in masked(values).items() if value != {}})
