@@ -62,3 +62,9 @@ def test_the_harness_own_scores_can_be_read():
 def test_a_log_with_nothing_to_grade_says_why(change, message):
     with pytest.raises(InputError, match=message):
         outrider.evaluate(responses=[logged()[0] | change])
+
+
+def test_reasoning_that_the_request_opened_is_not_graded():
+    arguments = {"gen_args_0": {"arg_0": "What is 3+4?\n<think>\n"}}
+    rows = logged(resps=["#### 7", "hm</think>#### 7"], arguments=arguments)
+    assert outrider.grade(rows)[0]["correct"] == [False, True]

@@ -123,3 +123,15 @@ def test_only_white_space_makes_a_duplicate():
     copy = PROBLEMS[0] | {"question": "Compute  (2 + 3) * 4.\n"}
     dataset = read_training([[*ALIKE, copy]], GradingConfig())
     assert (len(dataset.items), list(dataset.left_out.values())) == (8, [[9]])
+
+
+def test_copies_of_a_problem_that_differ_in_spacing_are_one():
+    data = [{"question": text, "answer": 5} for text in ("Find 2+3.", "Find 2 + 3.")]
+    assert verdicts([{"prompt": "Find 2 +3.", "response": "5"}], data) == ["correct"]
+
+
+def test_reasoning_that_the_responses_own_prompt_opened_is_not_graded():
+    opened = answering(PROBLEMS, "user\n{}\nassistant\n<think>\n")
+    assert verdicts(opened) == ["no_answer"] * 4
+    (result,) = outrider.evaluate(responses=answering(PROBLEMS) + opened, data=PROBLEMS)
+    assert result.pass_at == {1: 0.5, 2: 1}

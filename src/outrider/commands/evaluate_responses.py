@@ -18,7 +18,6 @@ from outrider.data.responses import (
     ResponseTable,
     ScoreReader,
     read_matcher,
-    text_attempt,
     unread_problem,
 )
 from outrider.data.sources import Table
@@ -152,8 +151,7 @@ def _attempts(
     for rows in problems:
         assert isinstance(rows[0].example, RawExample)
         problem = unread_problem(rows[0].example)
-        replies = (reply for row in rows for reply in zip(row.texts, row.finished, strict=True))
-        attempts = [text_attempt(problem, *reply) for reply in replies]
+        attempts = [attempt for row in rows for attempt in row.attempts(problem)]
         if isinstance(rewards, ScoreReader):
             rewards.expect(attempts, [score for row in rows for score in row.scores or ()])
         yield attempts

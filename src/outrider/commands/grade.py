@@ -9,7 +9,7 @@ from outrider.config.commands import GradeConfig
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset, read_tables
 from outrider.data.files import Row
-from outrider.data.responses import ResponseTable, read_matcher, text_attempt, unread_problem
+from outrider.data.responses import ResponseTable, read_matcher, unread_problem
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Grade
 from outrider.storage import check_new_file, write_rows
@@ -30,11 +30,7 @@ def grade_responses(config: GradeConfig) -> list[Row]:
     attempts = []
     for _, each in answered:
         if isinstance(each.example, RawExample):
-            problem, replies = (
-                unread_problem(each.example),
-                zip(each.texts, each.finished, strict=True),
-            )
-            attempts += [text_attempt(problem, text, finished) for text, finished in replies]
+            attempts += each.attempts(unread_problem(each.example))
     with closing(Rewards.for_examples(config, items)) as rewards:
         grades = iter(rewards.grade(attempts) if attempts else [])
         has_verdicts = rewards.settle()

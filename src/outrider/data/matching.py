@@ -135,7 +135,8 @@ class Matcher:
         for other in others:
             # A user's reward may read any column.
             apart = first.domain == "own" and other.columns != first.columns
-            if apart or identity(other) != identity(first):
+            apart |= _key(other.text) != _key(first.text)
+            if apart or identity(other)[1:] != identity(first)[1:]:
                 return SEVERAL
         return LEFT_OUT if id(first) in self.unread else first
 

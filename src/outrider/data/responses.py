@@ -1,6 +1,7 @@
 """Reading existing responses: the user's own rows, a benchmark's samples, TRL and verl dumps."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from outrider import fingerprints
 from outrider.config.grading import ResponsesConfig
 from outrider.data import code_tasks, columns, lm_eval
+from outrider.data.chat_markup import thinking_of
 from outrider.data.column_mapping import ColumnMapping, RawExample, prompt_of
 from outrider.data.columns import cell, find, missing
 from outrider.data.dataset import read_tables
@@ -37,11 +39,23 @@ class Answered(NamedTuple):
     """Why the row's problem may not be the one that it answers."""
     document: str | None = None
     """What tells the problem from others with the same text, if anything does."""
+    asked: str | Messages | None = None
+    """The prompt that the row says the model was sent, which may differ from the problem's."""
+
+    def attempts(self, problem: Problem) -> list[Attempt]:
+        """Return the responses as attempts at `problem`, inside any reasoning that was opened."""
+        assert isinstance(self.example, RawExample)
+        if self.asked and self.asked != problem.prompt:
+            sent = unread_problem(self.example._replace(prompt=self.asked))
+            if sent.opens_thinking or self.asked == self.example.prompt:
+                problem = replace(sent, prompt=problem.prompt, columns=problem.columns)
+        replies = zip(self.texts, self.finished, strict=True)
+        return [text_attempt(problem, *reply) for reply in replies]
 
 
 def unread_problem(example: RawExample) -> Problem:
     """Return the example as a `Problem` without tokens, for grading text from elsewhere."""
-    thinking = isinstance(example.prompt, str) and example.prompt.rstrip().endswith("<think>")
+    thinking, markers = thinking_of(example.prompt)
     return Problem(
         example.prompt,
         example.answer,
@@ -50,6 +64,7 @@ def unread_problem(example: RawExample) -> Problem:
         thinking,
         example.domain,
         example.checks,
+        thinking_markers=markers,
     )
 
 
@@ -139,7 +154,8 @@ class ResponseTable:
             example, doubt = last[1] if texts else Match(f"with no text in {self.response}")
             document = lm_eval.document_of(row) if self.is_log else None
             given = self.given.rows[number]
-            yield Answered(given, number, example, texts, finished, scores, doubt, document)
+            asked = (self.is_log and lm_eval.request_of(row)) or self._prompt(row)
+            yield Answered(given, number, example, texts, finished, scores, doubt, document, asked)
 
     def _prompt(self, row: Row) -> str | Messages | None:
         prompt = prompt_of(cell(row, self.prompt)) if self.prompt else None
