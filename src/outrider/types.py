@@ -15,6 +15,8 @@ Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 Messages = list[dict[str, Any]]
 Metrics = dict[str, Any]
+Markers = tuple[str, str]
+"""The texts that open and close a block of reasoning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Problem:
     """The token ids of the full prompt, which the model reads."""
     columns: dict[str, Any] = field(default_factory=dict)
     opens_thinking: bool = False
-    """The prompt ends in `<think>`, so a response begins inside the think block."""
+    """The prompt leaves a block of reasoning open, so a response begins inside it."""
     domain: str = "math"
     """The built-in verifier that grades it, or "own" where only the user's functions do."""
     checks: Any = None
@@ -37,6 +39,8 @@ class Problem:
     """`original` for the user's problems. A method chooses the label of those that it adds."""
     graded: bool = True
     """False if the reward functions skip its responses, because the method rewards them itself."""
+    thinking_markers: tuple[Markers, ...] = ()
+    """The markers of the block that the prompt leaves open, if any, and then the model's own."""
 
     @property
     def accepted(self) -> tuple[str, ...]:

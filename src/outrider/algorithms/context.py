@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from outrider import distributed
 from outrider.config.sampling import SamplingParams
+from outrider.data.chat_markup import thinking_of
 from outrider.data.column_mapping import RawExample
 from outrider.data.overlap import LEAST_WORDS, Index
 from outrider.rollouts.step import Rollouts
@@ -72,9 +73,9 @@ class MethodContext:
         texts = list(map(builder.render_messages, conversations))
         asked = []
         for chat, text, tokens in zip(conversations, texts, builder.encode(texts), strict=True):
-            thinking = text.rstrip().endswith("<think>")
-            problem = Problem(chat, None, tokens, {}, thinking, "own", kind=kind, graded=False)
-            asked.append(self._fitting(problem))
+            opens, markers = thinking_of(chat, text, builder.markers)
+            problem = Problem(chat, None, tokens, {}, opens, "own", kind=kind, graded=False)
+            asked.append(self._fitting(replace(problem, thinking_markers=markers)))
         return asked
 
     def is_held_out(self, text: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from itertools import cycle
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 from jinja2 import TemplateError
 
 from outrider.config.grading import PromptConfig
+from outrider.data import chat_markup
 from outrider.data.column_mapping import RawExample
 from outrider.data.prompt_columns import template_variables, without
 from outrider.errors import InputError
-from outrider.types import Ints, Messages, Problem
+from outrider.rewards.reasoning import COMMON, left_open
+from outrider.types import Ints, Markers, Messages, Problem
 
 INSTRUCTIONS = {
     "math": "Reason step by step, and write the final answer inside \\boxed{}.",
@@ -30,6 +32,7 @@ ASKS_FOR_AN_ANSWER = re.compile(r"\\boxed|####|<answer>|\bAnswer:")
 ASKS_FOR_CODE = re.compile(
     r"\b(?:code ?block|code fence|backticks)|```python(?! *\r?\n *def )", re.I
 )
+PROBE = "THE_QUESTION"
 
 
 @dataclass(frozen=True)
@@ -47,25 +50,44 @@ class PromptBuilder:
         """Whether prompts go through the tokenizer's chat template."""
         return self.config.chat_template and bool(self.tokenizer and self.tokenizer.chat_template)
 
+    @cached_property
+    def markers(self) -> tuple[Markers, ...]:
+        """The model's markers of reasoning, from its tokenizer and its chat template."""
+        if not self.tokenizer:
+            return ()
+        template = str(self.tokenizer.chat_template or "")
+        found = chat_markup.named_markers(template, self.tokenizer.get_added_vocab())
+        found += chat_markup.shown_markers(self._probe)
+        return tuple(pair for pair in dict.fromkeys(found) if pair not in COMMON)
+
     def problems(self, examples: list[RawExample]) -> list[Problem]:
         """Render and tokenise the examples."""
         texts = list(map(self.render, examples))
+        thinking = [
+            chat_markup.thinking_of(example.prompt, text, self.markers)
+            for example, text in zip(examples, texts, strict=True)
+        ]
         return [
             Problem(
                 example.prompt,
                 example.answer,
                 tokens,
                 dict(example.columns),
-                opens_thinking=text.rstrip().endswith("<think>"),
+                opens_thinking=opens,
                 domain=example.domain,
                 checks=example.checks,
+                thinking_markers=markers,
             )
-            for example, text, tokens in zip(examples, texts, self.encode(texts), strict=True)
+            for example, (opens, markers), tokens in zip(
+                examples, thinking, self.encode(texts), strict=True
+            )
         ]
 
     def render(self, example: RawExample) -> str:
         """Return the example's prompt as the text that the model reads."""
         messages, variables = self.messages(example), self.variables(example)
+        if self.tokenizer and (written := self._as_written(example, messages, variables)):
+            return written
         text = self.render_messages(messages, **variables)
         has_tools = self.tokenizer and variables.pop("tools", None)
         if has_tools and text == self.render_messages(messages, **variables):
@@ -95,7 +117,7 @@ class PromptBuilder:
         if config.thinking is not None:
             options["enable_thinking"] = config.thinking
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
@@ -104,6 +126,12 @@ class PromptBuilder:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refuses a prompt: {error}") from error
+        if prefilled and (opened := left_open(messages[-1]["content"], self.markers)):
+            # Some templates put an empty block before a reply, though the prefill opens its own.
+            opener, closer = map(re.escape, opened)
+            prefill = re.escape(messages[-1]["content"].strip())
+            text = re.sub(rf"{opener}\s*{closer}\s*(?={prefill}\s*\Z)", "", text)
+        return text
 
     def encode(self, texts: list[str]) -> list[Ints]:
         """Tokenise rendered prompts."""
@@ -130,8 +158,57 @@ class PromptBuilder:
             instruction = self._default_instruction(example, text)
         users = [message for message in messages if message["role"] == "user"]
         if instruction and instruction not in text and users:
-            users[-1]["content"] += f"\n{instruction}"
+            users[-1]["content"] = chat_markup.in_question(
+                users[-1]["content"], lambda question: f"{question}\n{instruction}", self._turn_end
+            )
         return messages
+
+    def _as_written(
+        self, example: RawExample, messages: Messages, variables: dict[str, Any]
+    ) -> str | None:
+        """Return the text of a prompt that holds its chat template, or None for any other."""
+        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        if not asked or not chat_markup.written_turns(asked[-1]["content"], self._turn_end):
+            return None
+        text, bos = "".join(message["content"] for message in messages), self.tokenizer.bos_token
+        if not self.templated:
+            # The tokenizer may add a BOS of its own.
+            doubled = bos and text.startswith(bos) and self.encode([""])[0].size
+            return text.removeprefix(bos) if doubled and len(messages) == 1 else None
+        if len(asked) > 1 or variables:
+            raise InputError(
+                f"{example.source}, row {example.number} already holds a chat template, so a "
+                f"system prompt, earlier turns, --few-shot and template arguments cannot be added "
+                f"to it. Leave them out, or give the prompt as plain chat messages."
+            )
+        lacks_bos = bos and self._bare_chat.startswith(bos) and not text.startswith(bos)
+        return bos + text if lacks_bos else text
+
+    @cached_property
+    def _bare_chat(self) -> str:
+        return self._probe([{"role": "user", "content": PROBE}])
+
+    @cached_property
+    def _turn_end(self) -> str:
+        """What the template puts between the user's text and the reply, if that has a tag."""
+        text = self._bare_chat.partition(PROBE)[2]
+        for opener, _ in (*self.markers, *COMMON):
+            text = text.partition(opener)[0]
+        return text.rstrip() if chat_markup.TAG.search(text) else ""
+
+    def _probe(self, messages: Messages) -> str:
+        """Return what the chat template makes of the messages, or "" if it refuses them."""
+        if not self.templated:
+            return ""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=messages[-1]["role"] == "user",
+                **self.config.template_options,
+            )
+        except (TemplateError, TypeError, ValueError):
+            return ""
 
     def _default_instruction(self, example: RawExample, text: str) -> str | None:
         if example.domain != "code":

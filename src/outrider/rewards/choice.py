@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 from string import ascii_uppercase
 
-from outrider.rewards.final_answer import after_thinking, stated_answer
+from outrider.rewards.final_answer import stated_option
 from outrider.rewards.notation import canonical
 from outrider.rewards.text import plain_text
 from outrider.rewards.verifier import CORRECT, NO_ANSWER, Attempt, BuiltIn, Grade, wrong
@@ -12,12 +13,19 @@ from outrider.rewards.verifier import CORRECT, NO_ANSWER, Attempt, BuiltIn, Grad
 LETTERED = re.compile(
     r"(?:(?:option|choice) )?\$?[(\[]?([a-z])(?![\w'])[)\]]?\$?\**([.):,]?) ?(.*)"
 )
-ANOTHER = re.compile(r"\b(?:or|and|nor)\b[ (]*[a-z]\b|^[ ,/&(]*[a-z]\)?(?:$|[ ,/])|\([a-z]\)")
+ANOTHER = re.compile(
+    r"\b(?:or|and|nor|maybe|perhaps|possibly)\b[ (]*(?:option |choice )?[a-z]\b"
+    r"|^[ ,;/&(或和、]*[a-z]\)?(?:$|[ ,/])|\([a-z]\)| [a-z][.):] \S"
+    r"|^[ ,(]*(?:or|maybe|perhaps|possibly)\b"
+)
+REJECTED = re.compile(r"(?:is |seems )?(?:wrong|incorrect|false)\b|is(?: not|n't)|can(?:not|'t)")
 LONGEST_ANSWER = 2000
 
 
 def chosen_letter(answer: str, options: Sequence[str]) -> str | None:
     """Return the letter of the one option that an answer names, or None."""
+    if len(answer) >= LONGEST_ANSWER:
+        return None
     text, letters = plain_text(answer), ascii_uppercase[: len(options)]
     lettered = LETTERED.fullmatch(text)
     if lettered and lettered[1].upper() not in letters:
@@ -33,7 +41,7 @@ def chosen_letter(answer: str, options: Sequence[str]) -> str | None:
         return letter if letter in named else None
     # "A good guess is..." names no option, and "B or C" names more than one.
     is_word = letter in "AI" and not lettered[2] and text[0] not in "(["
-    return None if is_word or ANOTHER.search(rest) else letter
+    return None if is_word or ANOTHER.search(rest) or REJECTED.match(rest) else letter
 
 
 def _letters_with_text(text: str, options: Sequence[str]) -> list[str]:
@@ -46,12 +54,10 @@ class ChoiceVerifier(BuiltIn):
     """Gives 1 to a response that names the correct option, and 0 to any other."""
 
     def start(self, attempt: Attempt) -> Grade:
-        problem, completion, response = attempt
-        text, options = after_thinking(response, problem.opens_thinking), problem.checks
-        answer = stated_answer(text, completion.finished)
-        if not answer and completion.finished and "\n" not in text.strip():
-            answer = text.strip()
-        letter = answer and len(answer) < LONGEST_ANSWER and chosen_letter(answer, options)
+        problem, completion, text = attempt
+        options = problem.checks
+        option_of = cache(partial(chosen_letter, options=options))
+        letter = stated_option(text, completion.finished, option_of) if text.strip() else None
         if not letter:
             return NO_ANSWER
         assert problem.answer

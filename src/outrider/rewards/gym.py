@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from outrider.config.grading import CodeConfig
-from outrider.rewards.final_answer import after_thinking, stated_answer
+from outrider.rewards.final_answer import stated_answer
 from outrider.rewards.verifier import (
     CORRECT,
     NO_ANSWER,
@@ -70,8 +70,7 @@ class GymVerifier(BuiltIn):
         self.sandbox = Sandbox(config, workers)
 
     def start(self, attempt: Attempt) -> Pending:
-        problem, completion, response = attempt
-        text = after_thinking(response, problem.opens_thinking)
+        problem, completion, text = attempt
         answer = stated_answer(text, completion.finished) or (completion.finished and text.strip())
         if not answer:
             return NO_ANSWER

@@ -1,9 +1,11 @@
 """The interface of a verifier, and the types that it takes and returns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from outrider.rewards.reasoning import reply_to
 from outrider.types import Completion, Problem, Verdict
 
 LONGEST_RESPONSE = 2_000_000
@@ -71,17 +73,28 @@ class BuiltIn(Verifier):
         self.begun: dict[Completion, Pending] = {}
 
     def start(self, attempt: Attempt) -> Pending:
-        """Return the attempt's grade, or start grading and return a function that waits for it."""
+        """Return the attempt's grade, or start grading and return a function that waits for it.
+
+        The attempt's text is the reply alone, without the reasoning.
+        """
         raise NotImplementedError
 
     def begin(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
             if attempt.completion not in self.begun:
                 too_long = len(attempt.text) > LONGEST_RESPONSE
-                pending = wrong("too long") if too_long else self.start(attempt)
+                pending = wrong("too long") if too_long else self.start(_reply_alone(attempt))
                 self.begun[attempt.completion] = pending
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
         self.begin(attempts)
         pending = [self.begun.pop(attempt.completion) for attempt in attempts]
         return [each if isinstance(each, Grade) else each() for each in pending]
+
+
+def _reply_alone(attempt: Attempt) -> Attempt:
+    problem, completion, response = attempt
+    reply = reply_to(problem, response)
+    if problem.opens_thinking:
+        problem = replace(problem, opens_thinking=False)
+    return Attempt(problem, completion, reply)

@@ -25,7 +25,7 @@ from outrider.data.column_mapping import extended, text_of
 from outrider.errors import InputError
 from outrider.evaluation.intervals import paired_margin
 from outrider.models.hidden_states import HiddenStates
-from outrider.rewards.final_answer import after_thinking
+from outrider.rewards.reasoning import reply_to
 from outrider.types import Ints, Messages, Problem
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Discovery:
             chosen = []
             for row in candidates.typical_rows(points, rows, problem, trials.correct, count):
                 source = self.problems[problem[row]]
-                solution = after_thinking(trials.texts[row], source.opens_thinking).strip()
+                solution = reply_to(source, trials.texts[row]).strip()
                 chosen.append(Exemplar(problem=text_of(source.prompt), solution=solution))
             return chosen
 

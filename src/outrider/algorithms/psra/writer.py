@@ -12,7 +12,7 @@ from outrider.config.sampling import SamplingParams
 from outrider.data.column_mapping import RawExample
 from outrider.data.dataset import LoadedDataset
 from outrider.inference.base import derive_seeds
-from outrider.rewards.final_answer import after_thinking
+from outrider.rewards.reasoning import after_thinking, reply_to
 from outrider.rollouts.generator import RolloutJob
 from outrider.types import Ints, Messages
 
@@ -35,7 +35,7 @@ def write(
     replies: list[list[str]] = [[] for _ in asked]
     for own, problem in zip(replies, asked, strict=True):
         if problem:
-            own += [after_thinking(texts.popleft(), problem.opens_thinking) for _ in range(count)]
+            own += [reply_to(problem, texts.popleft()) for _ in range(count)]
     return replies
 
 

@@ -24,7 +24,7 @@ from outrider.data.overlap import words_of
 from outrider.errors import InputError
 from outrider.evaluation.history import Trend
 from outrider.report.methods import COVERAGE, Panels, ReportTable, log_table
-from outrider.rewards.final_answer import after_thinking
+from outrider.rewards.reasoning import reply_to
 from outrider.runs.folder import METHOD_LOGS
 from outrider.types import Group, Messages, Metrics, Problem, Request, Rollout, Verdict
 
@@ -201,14 +201,16 @@ class Svs(Part):
         syntheses: dict[Group, list[Synthesis]] = {group: [] for group in written}
         for group, (problem, (source, solution)) in zip(written, fitting, strict=True):
             for rollout in group.rollouts:
-                text = screening.extract(rollout, problem.opens_thinking, self.fenced)
+                text = screening.extract(
+                    rollout, problem.opens_thinking, self.fenced, problem.thinking_markers
+                )
                 syntheses[group].append(Synthesis(source, solution, rollout, text))
         return syntheses
 
     def _solutions(self, group: Group) -> list[tuple[Problem, str]]:
         """Return the group's correct solutions without their thinking, each with its problem."""
         correct = (rollout.text for rollout in group.rollouts if rollout.verdict.correct)
-        texts = [after_thinking(text, group.problem.opens_thinking).strip() for text in correct]
+        texts = [reply_to(group.problem, text).strip() for text in correct]
         if self.merge_identical:
             texts = list(dict.fromkeys(texts))
         return [(group.problem, text) for text in texts]

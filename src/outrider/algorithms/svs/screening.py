@@ -5,9 +5,10 @@ import re
 from outrider.data.column_mapping import text_of
 from outrider.data.overlap import words_of
 from outrider.rewards.fences import fenced_blocks
-from outrider.rewards.final_answer import NUMBER, after_thinking
+from outrider.rewards.final_answer import NUMBER
 from outrider.rewards.notation import canonical
-from outrider.types import Problem, Rollout
+from outrider.rewards.reasoning import after_thinking
+from outrider.types import Markers, Problem, Rollout
 
 ASKS = re.compile(
     r"[?？]|\b(?:find|compute|calculate|determine|evaluate|simplify|solve|express|convert|what|how)\b",
@@ -21,12 +22,14 @@ CODE = re.compile(r"^\s+(?:return\b|for .*:$|while .*:$|if .*:$|\w+ [-+]?= )", r
 LEAST_WORDS, NGRAM, MOST_COPIED = 4, 4, 0.5
 
 
-def extract(rollout: Rollout, opens_thinking: bool, fenced: bool) -> str | None:
+def extract(
+    rollout: Rollout, opens_thinking: bool, fenced: bool, markers: tuple[Markers, ...] = ()
+) -> str | None:
     """Return the variant in a synthesis rollout, or None if it has none.
 
     An unfenced variant is the whole reply, so a truncated reply has none.
     """
-    text = after_thinking(rollout.text, opens_thinking)
+    text = after_thinking(rollout.text, opens_thinking, markers)
     if fenced:
         text = next((block.text for block in fenced_blocks(text)), "")
     elif not rollout.finished:
