@@ -94,6 +94,11 @@ def test_a_prompt_may_open_the_reasoning(prompt, verdict):
         ("The answer is 58. Maybe I should check.", "58"),
         ("\\boxed{1/2}, or 0.5", "1/2"),
         ("Job B: 50 + 8\nA: 58", "58"),
+        ("The answer is 7 mL.", "7 mL"),
+        ("So the jug holds **7** liters in all.", "7 liters"),
+        ("So it was 40°F at noon.", "40°F"),
+        ("The answer is a 12% decrease.", "12% decrease"),
+        ("So she has 58 in total.", "58"),
         ("The answer is consistent.", "consistent"),
         ("The answer is x = 2, y = 5.", "x = 2, y = 5"),
         ("The answer is 58. That answer is wrong.", None),
@@ -163,6 +168,11 @@ def test_a_clear_choice_counts(response):
 )
 def test_a_walk_or_a_hedge_is_no_choice(response):
     assert graded(METALS, [response]) == ["no answer"]
+
+
+def test_a_unit_in_a_sentence_is_compared():
+    verdicts = graded({"answer": "14 \\text{ cm}"}, ["The answer is 14 cm.", "So it is 14 km."])
+    assert [verdict == "correct" for verdict in verdicts] == [True, False]
 
 
 def test_text_answers_in_words():

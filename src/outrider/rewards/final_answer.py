@@ -18,6 +18,17 @@ CHANGES_NUMBER = re.compile(
     r"|\b(?:squared|cubed|factorial|pi)\b|\b(?:negative|minus|than|twice|root of|half of) +\$?\0"
 )
 """What makes a number, which stands here as NUL, only a part of the result."""
+MEASURE = re.compile(
+    r" ?°[CF]?| (?:(?:square|cubic|sq) )?"
+    r"(?:(?:kilo|centi|milli|micro|nano|deci|mega|giga)?"
+    r"(?:meter|metre|liter|litre|gram|second|joule|watt|volt|newton|byte)s?"
+    r"|(?:minute|hour|day|week|month|year|mile|yard|pound|ounce|ton|tonne|gallon|quart|pint|cup"
+    r"|acre|hectare|radian|cent|min|sec|gal|mol|yd)s?|inch(?:es)?|feet|foot|oz|mi|percent"
+    r"|degrees?(?: Celsius| Fahrenheit)?|increase|decrease|[apAP]\.?[mM]"
+    r"|[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ]{1,3}|[yz]|[\u4e00-\u9fff]+)"
+    r"(?: per (?:second|minute|hour))?(?![\w'’])"
+)
+"""What follows a number in a sentence and is part of its value: a unit, a letter or a direction."""
 HEDGE = re.compile(r"\b(?:not|no|never|cannot|or|maybe|perhaps|possibly)\b|n't", re.I)
 JOINS_BOXES = re.compile(
     r"(?:[\s$,;/*()，、；或者和]|\\[()\[\],; ]|\\q?quad|\\text\{[\w ,]{0,20}\}"
@@ -150,10 +161,14 @@ def _closing_result(text: str) -> str | None:
 def _stated_result(sentence: str) -> str | None:
     """Return the only number after the last `=`, or in the sentence if it has no `=`.
 
-    Returns None if the sentence hedges or leaves something to compute.
+    The number keeps its unit. Returns None if the sentence hedges or leaves something to compute.
     """
     result = sentence.rpartition("=")[2].replace("**", "")
     numbers = NUMBER.findall(result)
     if len(numbers) != 1 or HEDGE.search(sentence):
         return None
-    return None if CHANGES_NUMBER.search(NUMBER.sub("\0", result)) else numbers[0]
+    rest = NUMBER.sub("\0", result)
+    if CHANGES_NUMBER.search(rest):
+        return None
+    measure = MEASURE.match(rest.rpartition("\0")[2].removeprefix("$"))
+    return numbers[0] + (measure[0] if measure else "")
