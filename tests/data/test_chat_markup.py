@@ -7,7 +7,7 @@ import outrider
 from outrider.config.grading import PromptConfig
 from outrider.data.chat_markup import is_prefill, named_markers, written_turns
 from outrider.data.column_mapping import RawExample, extended
-from outrider.data.prompts import INSTRUCTIONS, PromptBuilder
+from outrider.data.prompts import INSTRUCTIONS, PromptBuilder, refuse_written_turns
 from outrider.errors import InputError
 from outrider.rewards.reasoning import reply_to
 
@@ -85,6 +85,12 @@ def test_a_prompt_that_quotes_turns_is_templated(text):
 def test_a_system_prompt_is_not_dropped_silently():
     with pytest.raises(InputError, match="already holds a chat template"):
         builder(CHATML, system_prompt="Be brief.").render(example(TURN % "q"))
+
+
+def test_an_endpoint_is_not_left_to_add_a_second_template():
+    refuse_written_turns([example("q"), example([USER])])
+    with pytest.raises(InputError, match="--no-chat-template"):
+        refuse_written_turns([example([{"role": "user", "content": TURN % "q"}])])
 
 
 @pytest.mark.parametrize("column", ["messages", "prompt"])

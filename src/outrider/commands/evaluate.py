@@ -13,7 +13,7 @@ from outrider import distributed, fingerprints
 from outrider.commands.evaluate_responses import evaluate_responses
 from outrider.config.commands import EvalConfig
 from outrider.data.prompt_columns import without
-from outrider.data.prompts import PromptBuilder
+from outrider.data.prompts import PromptBuilder, refuse_written_turns
 from outrider.data.responses import text_attempt, unread_problem
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, evaluation_sets
@@ -135,6 +135,8 @@ def _evaluate_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evalua
         for note in each.dataset.notes():
             logger.warning(note)
     items = [example for each in eval_sets for example in each.dataset.items]
+    if config.chat_template:
+        refuse_written_turns(items)
     if example := next(filter(builder.variables, items), None):
         column = "tools" if "tools" in builder.variables(example) else "chat_template_kwargs"
         raise InputError(

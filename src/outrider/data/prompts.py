@@ -220,6 +220,16 @@ class PromptBuilder:
         )
 
 
+def refuse_written_turns(examples: list[RawExample]) -> None:
+    """Refuse prompts that hold a chat template, for a server that would apply its own to them."""
+    for example in examples:
+        if chat_markup.written_turns(example.text):
+            raise InputError(
+                f"{example.source}, row {example.number} already holds a chat template, and the "
+                f"endpoint would add another. Send the prompts as text with --no-chat-template."
+            )
+
+
 @cache
 def _with_fixed_date(template: str, day: date) -> str:
     """Return the template with its date fixed to `day`.

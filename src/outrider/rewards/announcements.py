@@ -69,7 +69,8 @@ def announcements(text: str) -> list[Announcement]:
         # An "A:" that a "B:" follows is an option's label.
         listed = max((match.end() for match in SECOND_LABEL.finditer(text)), default=0)
         matches = [match for match in matches if not match["turn"] or match.start() > listed]
-    found, indent = [], len(text) - len(text.lstrip(" \n*#"))
+    found: list[Announcement] = []
+    indent = len(text) - len(text.lstrip(" \n*#"))
     ends = [match.start() for match in matches[1:]] + [len(text)]
     for match, end in zip(matches, ends, strict=False):
         line = LINE.match(text, match.end(), end)
