@@ -1,7 +1,9 @@
 """Reading a code task's tests from the column formats that common datasets use."""
 
+import json
+import keyword
+import math
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 from outrider.data.columns import TESTS, cell, matching, structured
 from outrider.data.files import Row
 from outrider.data.sources import Table
-from outrider.rewards.code_tests import CodeTests, python_tests, stdin_tests
+from outrider.data.stored_tests import Call, StoredTests, UnreadableTests, function_name
+from outrider.rewards.code_tests import CodeTests, call_tolerance, python_tests, stdin_tests
 
 INTERACTIVE = re.compile(r"\bis an interactive (?:problem|task)|^\W*Interaction\W*$", re.I | re.M)
 SEVERAL_OUTPUTS = re.compile(
@@ -20,6 +23,7 @@ SEVERAL_OUTPUTS = re.compile(
     re.I,
 )
 NO_HIDDEN_TEST = "with no hidden test"
+LONGEST_LITERAL = 2000
 SOLUTIONS = ("code", "canonical_solution", "solution")
 
 
@@ -27,27 +31,63 @@ def test_columns(table: Table, named: str | None) -> list[str]:
     """Return the columns that hold tests: the `named` one, or else those that are detected."""
 
     def holds_tests(column: str) -> bool:
-        values = (cell(row, column) for row in islice(table.rows.values(), 50))
-        return any(any(_tests_in_cell(value)) for value in values)
+        stored = StoredTests()
+        for row in islice(table.rows.values(), 50):
+            try:
+                stored.add(cell(row, column))
+            except UnreadableTests:
+                return True  # so that its rows are reported, and not graded on fewer tests
+            if stored:
+                return True
+        return False
 
     return [named] if named else list(filter(holds_tests, matching(table, TESTS)))
 
 
 def code_task(row: Row, columns: list[str], prompt: str) -> tuple[CodeTests, str] | None:
-    """Return a row's tests and the text to append to its prompt, or None if it has no tests.
+    """Return a row's tests and the text to append to its prompt, or None if any is unreadable.
 
     The appended text is what the prompt lacks for the task to be solvable: starter code, a sample
     test, or the names to define.
     """
     fields = {str(name).lower(): value for name, value in row.items()}
-    contents = [_tests_in_cell(cell(row, column)) for column in columns]
-    statements = [statement for found, _ in contents for statement in found]
-    starter = fields.get("starter_code") or ""
+    stored = StoredTests()
+    try:
+        for column in columns:
+            stored.add(cell(row, column))
+    except UnreadableTests:
+        return None
+    starter = fields.get("starter_code")
+    starter = starter if isinstance(starter, str) else ""
     addition = f"\n```python\n{starter.rstrip()}\n```" if starter.strip() not in prompt else ""
-    if not statements:
-        pairs = [pair for _, found in contents for pair in found]
-        return (stdin_tests(pairs, prompt), addition) if pairs else None
+    if stored.calls and stored.pairs:
+        return None
+    if stored.statements or stored.calls:
+        task = _python_task(stored, fields, prompt, starter, addition)
+    elif stored.pairs:
+        options = {"point_zero": stored.from_livecodebench}
+        task = replace(stdin_tests(stored.pairs, prompt), options=options), addition
+    else:
+        task = None
+    if not task:
+        return None
+    tests, addition = task
+    harness = stored.calls or stored.from_livecodebench or "input_output" in map(str.lower, columns)
+    return replace(tests, starter_imports=bool(harness or "Solution" in tests.names)), addition
 
+
+def _python_task(
+    stored: StoredTests, fields: dict[str, Any], prompt: str, starter: str, addition: str
+) -> tuple[CodeTests, str] | None:
+    """Return the tests that call the code, and `addition` with what else the prompt lacks."""
+    default = function_name(fields) or _only_function(starter or prompt)
+    calls = [call._replace(name=call.name or default) for call in stored.calls]
+    if not all(call.name.isidentifier() and not keyword.iskeyword(call.name) for call in calls):
+        return None
+    write = _compact_literal if stored.from_livecodebench else _literal
+    statements = stored.statements + [
+        f"assert {call.name}(*{write(call.arguments)}) in {write(call.accepted)}" for call in calls
+    ]
     setups = (structured(fields.get(name)) or "" for name in ("test_imports", "test_setup_code"))
     setup = "\n".join(each if isinstance(each, str) else "\n".join(each) for each in setups)
     solution = next((fields[name] for name in SOLUTIONS if isinstance(fields.get(name), str)), "")
@@ -55,6 +95,11 @@ def code_task(row: Row, columns: list[str], prompt: str) -> tuple[CodeTests, str
     if "class Solution" in starter:
         source = re.sub(r"^assert (?=\w+\(\*)", "assert Solution().", source, flags=re.M)
     tests = python_tests(source.lstrip("\n"), prompt, fields.get("entry_point") or "", "", solution)
+    if tests and not stored.statements and len({call.name for call in calls}) == 1:
+        options = {"called": calls[0].name, "tolerance": call_tolerance(prompt)}
+        tests = replace(tests, options=options)
+        if stored.from_livecodebench:
+            tests = replace(tests, visible=tests.visible | _shown_calls(calls, prompt))
     if tests and not all(
         re.search(rf"\b{name}\s*[(:]|`{name}`", prompt + addition) for name in tests.names
     ):
@@ -76,37 +121,42 @@ def doubts(tests: CodeTests, prompt: str) -> list[str]:
     return [reason for reason, applies in found.items() if applies]
 
 
-def _tests_in_cell(value: Any) -> tuple[list[str], list[tuple[str, str]]]:
-    """Return the Python test statements and the (input, output) pairs that a cell holds."""
-    value = structured(value)
-    if isinstance(value, str):
-        return [value] if re.search(r"\bassert|\bdef (?:check|test)", value) else [], []
-    if isinstance(value, Mapping):
-        given, expected = (value.get(key + "s", value.get(key)) for key in ("input", "output"))
-        expected = value.get("expected_output") if expected is None else expected
-        if not isinstance(given, list):
-            given, expected = [given], [expected]
-        if not isinstance(expected, list) or len(given) != len(expected) or None in given:
-            return [], []
-        pairs = list(zip(given, expected, strict=True))
-        if name := value.get("fn_name"):
-            return [_call_test(name, *pair) for pair in pairs], []
-        return [], [(_lines(a), _lines(b)) for a, b in pairs if b is not None]
-    statements, pairs = [], []
+def _only_function(starter: str) -> str:
+    """Return the name of the one public function or method in starter code, or else ""."""
+    names = set(re.findall(r"^[ \t]*def ([^\W_]\w*)\(", starter, re.M))
+    return names.pop() if len(names) == 1 else ""
+
+
+def _shown_calls(calls: list[Call], prompt: str) -> set[int]:
+    """Return the indices of the calls that the prompt shows as in `Input: a = [1, 2], k = 3`."""
+    examples = re.findall(r"Input:?(.*?)Output", re.sub(r"\s", "", prompt))
+    shown = {re.sub(r"(^|,)\w+=", r"\1", example) for example in examples}
+    written = (re.sub(r"\s", "", _as_json(call.arguments))[1:-1] for call in calls)
+    return {index for index, arguments in enumerate(written) if arguments in shown}
+
+
+def _as_json(value: Any) -> str:
+    """Return a value as JSON, or "" if it has no such form."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (ValueError, TypeError):
+        return ""
+
+
+def _compact_literal(value: Any) -> str:
+    """Return a value as Python source, and a large one as JSON, which is far cheaper to parse."""
+    text = _as_json(value)
+    return f"json.loads({text!r})" if len(text) > LONGEST_LITERAL else _literal(value)
+
+
+def _literal(value: Any) -> str:
+    """Return a value as Python source. `repr` fails at long integers, infinity and NaN."""
     if isinstance(value, list):
-        for more_statements, more_pairs in map(_tests_in_cell, value):
-            statements += more_statements
-            pairs += more_pairs
-    return statements, pairs
-
-
-def _call_test(name: str, arguments: Any, result: Any) -> str:
-    accepted = [result]
-    # APPS and TACO wrap only some of their results in a list, so both forms are accepted.
-    if isinstance(result, list) and len(result) == 1:
-        accepted.append(result[0])
-    return f"assert {name}(*{arguments!r}) in {accepted!r}"
-
-
-def _lines(value: Any) -> str:
-    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_literal(item)}' for key, item in value.items())}}}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if isinstance(value, int) and value.bit_length() > 14_000:
+        return f"int('{value:x}', 16)"
+    return repr(value)

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -28,13 +28,22 @@ class CodeTests:
     stub: str = ""
     """The code that the prompt asks to have completed."""
     setup: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for the judge's method, which say how results are compared."""
+    starter_imports: bool = False
+    """Whether the task's own harness imports the usual modules for the code."""
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """The names that the tests reach the code by. Stored calls need only their function."""
+        return (self.options["called"],) if "called" in self.options else self.names
 
     def defined_in(self, code: str) -> bool:
-        """Return whether the code seems to define all of `names`, or to read stdin if it must."""
+        """Return whether the code seems to define any of `entries`, or to read stdin if it must."""
         if self.kind == "stdin":
             return bool(re.search(r"\b(?:input|stdin)\b|\b(?:open|read)\(0", code))
-        patterns = (rf"^[ \t]*(?:(?:async )?def|class) {n}\b|^{n} *=" for n in self.names)
-        return all(re.search(pattern, code, re.M) for pattern in patterns)
+        patterns = (rf"^[ \t]*(?:(?:async )?def|class) {n}\b|^{n} *=" for n in self.entries)
+        return not self.entries or any(re.search(pattern, code, re.M) for pattern in patterns)
 
 
 def parsed(source: str) -> ast.Module | None:
@@ -62,6 +71,16 @@ def stdin_tests(pairs: list[tuple[str, str]], statement: str) -> CodeTests:
         "any_case": bool(re.search(r"\bin any (?:letter )?case\b[^,]|case.insensitive", shown)),
     }
     return CodeTests("stdin", job, len(pairs), frozenset(visible))
+
+
+def call_tolerance(statement: str) -> float:
+    """Return the error that a statement allows in a returned float, or else 10⁻⁶."""
+    allowed = re.search(
+        r"(?:(?:absolute|relative) error[^.]{0,60}?|\bwithin\W{1,3})"
+        r"(?:10\s*\^?\s*\{?\s*|1e)[-−]\s*(\d{1,2})\b",
+        _spaced(statement),
+    )
+    return 10.0 ** -int(allowed[1] if allowed else 6)
 
 
 def python_tests(

@@ -26,6 +26,17 @@ ENVIRONMENT = {
 USUAL_IMPORTS = (
     "for _ in 'bisect copy hashlib heapq itertools math re string typing'.split(): __import__(_)"
 )
+STARTER_IMPORTS = """
+__starter__ = {}
+for _ in ("from {} import *", "import {}"):
+    exec("\\n".join(map(_.format, (
+        "string re datetime collections heapq bisect copy math random statistics itertools "
+        "functools operator io sys json typing"
+    ).split())), __starter__)
+exec("import fractions, time", __starter__)
+__starter__ = {name: value for name, value in __starter__.items() if name[0] != "_"}
+"""
+"""The names that LiveCodeBench's harness and its kin give to every solution."""
 SELF_TEST = """
 import os, socket
 def succeeds(attempt):

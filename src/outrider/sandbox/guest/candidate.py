@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
+import _io
+import _thread
 import atexit
 import builtins
+import errno
+import gc
+import importlib
 import random
 import sys
 import threading
 import types
+from pathlib import Path
 from typing import Any
 
+from .limits import limit_behind
 from .pytest_file import run_pytest
 from .rpc import Connection
+
+HARNESS_RECURSION_LIMIT = 200_000
 
 
 class Candidate(Connection):
     """The candidate's end of the RPC connection. It runs the solution as the judge requests."""
 
-    def __init__(self, descriptor: int, prelude: dict[str, Any]) -> None:
+    def __init__(self, descriptor: int, prelude: dict[str, Any], memory: int) -> None:
         super().__init__(descriptor)
         self.module = types.ModuleType("solution")
-        vars(self.module).update(prelude)
+        vars(self.module).update(prelude, __file__=str(Path("solution.py").absolute()))
+        # A test's own list or tree node becomes one of the solution's class of that name.
+        self.classes = vars(self.module)
+        # As built-ins, starter imports are never taken for something that the solution defines.
+        if starter := vars(self.module).pop("__starter__", None):
+            vars(builtins).update(starter | vars(builtins))
+            sys.setrecursionlimit(HARNESS_RECURSION_LIMIT)
+        _cap_thread_stacks(memory // 4)
 
     def perform(self, operation: str, operands: Any) -> Any:
-        tasks: dict[str, Any] = {"load": self.load, "script": self.script, "pytest": self.pytest}
-        if operation in tasks:
+        if operation in ("load", "entry", "script", "pytest"):
             random.seed(0)
-            return tasks[operation](*operands)
+            return getattr(self, operation)(*operands)
         return super().perform(operation, operands)
 
-    def resolve(self, tag: str, handle: Any, *rest: Any) -> Any:
-        if tag != "object":
-            return super().resolve(tag, handle)
-        # A test's own list or tree node becomes one of the solution's class of that name.
-        value = object.__new__(vars(self.module).get(handle) or type(handle, (), {}))
-        vars(value).update(*rest)
-        return value
+    def resolve(self, tag: str, handle: Any) -> Any:
+        return importlib.import_module(handle) if tag == "module" else super().resolve(tag, handle)
 
     def load(self, sources: list[str], names: list[str]) -> list[Any]:
         """Run the sources as the module `solution`, and return the value of each of `names`.
@@ -52,6 +62,14 @@ class Candidate(Connection):
                 raise NameError(name)
         return [eval(name, namespace) for name in names]
 
+    def entry(self, sources: list[str], name: str) -> Any:
+        """Load the solution, and return the method `name` of its `Solution`, or that function."""
+        self.load(sources, [])
+        owner: Any = vars(self.module).get("Solution")
+        if hasattr(owner, name):
+            return lambda *arguments: getattr(owner(), name)(*arguments)
+        return self.load([], [name])[0]
+
     def script(self, sources: list[str]) -> None:
         """Run the sources as `python solution.py` would, threads and exit handlers included."""
         self.module.__name__ = "__main__"
@@ -59,6 +77,8 @@ class Candidate(Connection):
         sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
         sys.stdout = sys.__stdout__ = output = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
         atexit._clear()
+        in_threads: list[Any] = []
+        threading.excepthook = lambda raised: in_threads.append(raised.exc_value)
         try:
             self.load(sources, [])
         except SystemExit as ended:
@@ -67,12 +87,35 @@ class Candidate(Connection):
         for thread in threading.enumerate():
             if thread is not threading.current_thread() and not thread.daemon:
                 thread.join()
+        for error in filter(limit_behind, in_threads):
+            raise error
         atexit._run_exitfuncs()
         for stream in sys.stdout, output:
             if not getattr(stream, "closed", False):
                 stream.flush()
+        _flush_open_files()
 
     def pytest(self, sources: list[str], tests: str, go_on: bool) -> list[str | None]:
         """Load the solution, run a pytest file, and return each test's error class or None."""
         self.load(sources, [])
         return run_pytest(self.module, tests, go_on)
+
+
+def _cap_thread_stacks(most: int) -> None:
+    """Cap the stack that a thread reserves, since the memory limit counts it even if unused."""
+    set_size = _thread.stack_size
+
+    def stack_size(size: int = 0) -> int:
+        return set_size(min(size, max(most >> 20, 1) << 20))
+
+    threading.stack_size = _thread.stack_size = stack_size
+
+
+def _flush_open_files() -> None:
+    """Flush the files that the solution left open, as the interpreter does when it exits."""
+    for stream in [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]:
+        try:
+            stream.flush()
+        except Exception as error:  # at exit, the interpreter ignores these too
+            if getattr(error, "errno", None) == errno.EFBIG:
+                raise

@@ -9,16 +9,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
 import os
 import random
 import socket
 from collections.abc import Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .fork_server import MESSAGE_BYTES
+from .graphs import object_node
+from .limits import OUTPUT, limit_behind
+from .results import Result, same_output
 from .rpc import Connection, Disconnected
-from .values import encode
 
 Errors = list[Any]
 NOT_RUN = "not run"
@@ -34,15 +36,19 @@ class JudgeConnection(Connection):
     """The descriptors of the candidate's stdin and stdout, if the job has them."""
     failure: str | None = None
     """The error class of whatever ended the candidate's run, or was raised out of it."""
+    exception = ""
+    """The name of the exception, where `failure` is the limit that caused it."""
     message = ""
 
     def export(self, value: Any) -> Any:
         if callable(value):
             return super().export(value)
-        return ["object", type(value).__name__, encode(vars(value), self.export)]
+        if isinstance(value, ModuleType):  # a copy's changes would come back into the judge's own
+            return ["module", value.__name__]
+        return object_node(value)
 
     def perform(self, operation: str, operands: Any) -> Any:
-        if operation != "call":
+        if operation != "call" or id(operands[0]) not in self.exported:
             raise TypeError("a test's function can only be called")
         return super().perform(operation, operands)
 
@@ -59,12 +65,13 @@ class Judge:
 
     def function(
         self, sources: list[str], names: dict[str, str], setup: str, tests: str, count: int,
-        go_on: bool,
+        go_on: bool, called: str = "", tolerance: float = 0,
     ) -> Errors:  # fmt: skip
         """Run tests in the judge's process, where they call the solution through RPC.
 
         `tests` wraps each test in `with __test__(number)`. `names` maps each name that the tests
-        use to the expression that gives its value in the solution.
+        use to the expression that gives its value in the solution. If the tests are stored calls of
+        one function or method, `called` names it, and its results are compared as `Result` does.
         """
         errors: Errors = [NOT_RUN] * count
 
@@ -83,10 +90,14 @@ class Judge:
                 raise Stop
 
         with self._candidate() as candidate, contextlib.suppress(Stop):
-            found = candidate.request("load", sources, list(names.values()))
             namespace: dict[str, Any] = {"__name__": "tests", "__test__": test}
+            if called:
+                found = _callers(candidate.request("entry", sources, called), called, tolerance)
+            else:
+                values = candidate.request("load", sources, list(names.values()))
+                found = dict(zip(names, values))  # noqa: B905
             exec(_compiled(setup), namespace)
-            namespace.update(zip(names, found))  # noqa: B905
+            namespace.update(found)
             random.seed(0)
             exec(_compiled(tests), namespace)
         if not candidate.failure:
@@ -97,11 +108,12 @@ class Judge:
 
     def stdin(
         self, sources: list[str], tests: list[list[str]], tolerance: float, any_case: bool,
-        go_on: bool,
+        go_on: bool, point_zero: bool = False,
     ) -> Errors:  # fmt: skip
         """Run the solution as a program once per (input, expected output), and compare outputs."""
         errors: Errors = [NOT_RUN] * len(tests)
         for number, (given, expected) in enumerate(tests):
+            printed = ""
             with self._candidate(streams=True) as candidate:
                 os.pwrite(candidate.files[0], given.encode(), 0)
                 # Ending the process at once is a usual way to finish a program.
@@ -111,7 +123,7 @@ class Judge:
                 printed = os.pread(candidate.files[1], size, 0).decode(errors="replace")
             if any_case:
                 printed, expected = printed.lower(), expected.lower()
-            same = candidate.failure is None and _same_output(printed, expected, tolerance)
+            same = not candidate.failure and same_output(printed, expected, tolerance, point_zero)
             errors[number] = None if same else candidate.failure or "wrong output"
             if errors[number] == "timed out" or (errors[number] and not go_on):
                 break
@@ -130,7 +142,8 @@ class Judge:
         with self._candidate() as candidate:
             (result,) = candidate.request("load", [source], [expression])
             result = json.loads(json.dumps(result))
-        return [candidate.failure, candidate.message if candidate.failure else result]
+        failure = candidate.exception or candidate.failure
+        return [failure, candidate.message if failure else result]
 
     @contextlib.contextmanager
     def _candidate(self, streams: bool = False) -> Iterator[JudgeConnection]:
@@ -145,8 +158,11 @@ class Judge:
         except (Exception, Disconnected, SystemExit) as error:
             candidate.failure = candidate.disconnect_reason or _error_class(error)
             candidate.message = str(error)
+            if limit_behind(error) not in (None, OUTPUT):
+                candidate.exception = type(error).__name__[:100]
         self.fork_server.sendall(b".")
-        candidate.failure = json.loads(self.fork_server.recv(MESSAGE_BYTES)) or candidate.failure
+        if breach := json.loads(self.fork_server.recv(MESSAGE_BYTES)):
+            candidate.failure, candidate.exception = breach, ""
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -159,21 +175,15 @@ def _compiled(source: str) -> Any:
 def _error_class(error: BaseException) -> str:
     if type(error) is AssertionError:
         return "wrong output"
-    if "File too large" in str(error):
-        return "too much output"
-    return type(error).__name__[:100]
+    # The solution chooses the name, which must not pass for "no error" or for another verdict.
+    name = type(error).__name__[:100]
+    return limit_behind(error) or (name if name.isidentifier() else "Exception")
 
 
-def _same_output(printed: str, expected: str, tolerance: float) -> bool:
-    """Compare word by word, with a numeric tolerance only where the expected word has a point."""
-    ours, theirs = expected.split(), printed.split()
-    if ours == theirs or len(ours) != len(theirs):
-        return ours == theirs
-    try:
-        return all(
-            a == b
-            or ("." in a and math.isclose(float(a), float(b), rel_tol=tolerance, abs_tol=tolerance))
-            for a, b in zip(ours, theirs)  # noqa: B905
-        )
-    except ValueError:
-        return False
+def _callers(function: Any, name: str, tolerance: float) -> dict[str, Any]:
+    """Return the names through which stored calls reach a function: `name` and `Solution`."""
+
+    def call(*arguments: Any) -> Result:
+        return Result(function(*arguments), tolerance)
+
+    return {"Solution": lambda: SimpleNamespace(**{name: call}), name: call}

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .limits import limit_behind
+
 OPTIONS = [
     *("-q", "--assert=plain", "--tb=no", "--capture=sys", "--noconftest", "--basetemp=temporary"),
     *("--rootdir=.", "-c", "pytest.ini", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
@@ -34,7 +36,8 @@ class Outcomes:
     def pytest_exception_interact(self, node: Any, call: Any) -> None:
         """Record the error class of a failed test, or of a file that could not be collected."""
         error = call.excinfo.value
-        name = type(error.__cause__ or error if call.when == "collect" else error).__name__
+        error = error.__cause__ or error if call.when == "collect" else error
+        name = limit_behind(error) or type(error).__name__ or "Exception"
         self.errors[node.nodeid] = "wrong output" if name in ("AssertionError", "Failed") else name
 
     def pytest_runtest_logreport(self, report: Any) -> None:

@@ -10,12 +10,15 @@ import json
 import operator
 from typing import Any
 
-from .values import decode, encode
+from .graphs import Graph
+from .limits import LIMITS, limit_behind
 
+BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "lt", "le", "gt", "ge")
 OPERATIONS: dict[str, Any] = {
     "call": lambda function, arguments, keywords: function(*arguments, **keywords),
-    "getitem": operator.getitem,
-    **{f.__name__: f for f in (getattr, setattr, bool, len, list, next, str, vars)},
+    **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", *BINARY)},
+    **{f.__name__: f for f in (getattr, setattr, bool, len, list, next, str, repr, vars)},
+    "isinstance": isinstance,
 }
 
 
@@ -33,10 +36,12 @@ class Connection:
         self.exported: dict[int, Any] = {}
         self.proxies: dict[int, Remote] = {}
         self.disconnect_reason: str | None = None
+        self.classes: dict[str, Any] = {}
+        """The classes that copies of the other side's objects take, by name."""
 
     def send(self, message: Any) -> None:
         """Write one message."""
-        data = memoryview(json.dumps(message).encode() + b"\n")
+        data = memoryview(json.dumps(message, separators=(",", ":")).encode() + b"\n")
         try:
             while data:
                 data = data[self.writer.write(data) :]
@@ -61,19 +66,15 @@ class Connection:
     def request(self, operation: str, *operands: Any) -> Any:
         """Run an operation on the other side, and return its result or raise its exception.
 
-        If a call changed its positional arguments in place, ours are updated to match.
+        If a call changed its arguments in place, ours are updated to match.
         """
-        self.send(["ask", operation, encode(operands, self.export)])
+        graph = Graph(self.export, self.resolve, self.classes)
+        self.send(["ask", operation, graph.write(operands)])
         kind, *reply = self.serve()
         if kind == "raised":
-            raise _rebuild_exception(
-                reply[0], reply[1], reply[2], ends_iteration=operation == "next"
-            )
-        result, changed = (decode(part, self.resolve) for part in reply)
-        if changed:
-            for ours, theirs in zip(operands[1], changed):  # noqa: B905
-                _update_in_place(ours, theirs)
-        return result
+            name, base_name, message, limit = reply
+            raise _rebuild_exception(name, base_name, message, limit, operation == "next")
+        return graph.read(*reply)
 
     def serve(self) -> Any:
         """Answer requests until a reply comes, and return that."""
@@ -88,7 +89,7 @@ class Connection:
         self.exported[id(value)] = value
         return ["mine", id(value)]
 
-    def resolve(self, tag: str, handle: Any, *_: Any) -> Any:
+    def resolve(self, tag: str, handle: Any) -> Any:
         """Decode a handle: to our own object if we exported it, and else to a proxy."""
         if tag == "yours":
             return self.exported[handle]
@@ -100,16 +101,14 @@ class Connection:
 
     def _answer(self, operation: str, encoded: Any) -> Any:
         try:
-            operands = decode(encoded, self.resolve)
-            result = encode(self.perform(operation, operands), self.export)
-            # A function may work in place, and the caller must see that.
-            after = encode(operands[1], self.export) if operation == "call" else None
-            return ["returned", result, after if after and after != encoded[2] else None]
+            graph = Graph(self.export, self.resolve, self.classes)
+            return ["returned", *graph.write(self.perform(operation, graph.read(*encoded)))]
         except Disconnected:
             raise
         except BaseException as error:
             base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            return ["raised", type(error).__name__, base.__name__, str(error)[:1000]]
+            name, limit = type(error).__name__, limit_behind(error)
+            return ["raised", name, base.__name__, str(error)[:1000], limit]
 
 
 class Remote:
@@ -138,6 +137,18 @@ class Remote:
     def __getitem__(self, key: Any) -> Any:
         return self._rpc.request("getitem", self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._rpc.request("setitem", self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._rpc.request("delitem", self, key)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return self._rpc.request("isinstance", value, self) is True
+
+    def __repr__(self) -> Any:
+        return self._rpc.request("repr", self)
+
     def __iter__(self) -> Any:
         items = self._rpc.request("list", self)
         return iter(items if isinstance(items, list) else None)  # type: ignore[arg-type]
@@ -164,20 +175,33 @@ class Remote:
         return self._handle
 
 
-def _rebuild_exception(name: str, base_name: str, message: str, ends_iteration: bool) -> Exception:
+def _between_proxies(operation: str) -> Any:
+    """Return an operator that works on two proxies only.
+
+    With a test's own value as an operand, `abs(result - 2) < 1e-6` could be made to hold always.
+    """
+
+    def method(self: Remote, other: Any) -> Any:
+        if not isinstance(other, Remote):
+            return NotImplemented
+        return self._rpc.request(operation, self, other)
+
+    return method
+
+
+for _operation in BINARY:
+    setattr(Remote, f"__{_operation}__", _between_proxies(_operation))
+
+
+def _rebuild_exception(
+    name: str, base_name: str, message: str, limit: Any, ends_iteration: bool
+) -> Exception:
     """Build an exception of the given name, which a test can catch by its built-in base."""
     base = getattr(builtins, base_name, None)
     usable = isinstance(base, type) and issubclass(base, Exception)
     # A stray StopIteration would end a test's loop as if it had passed.
     if not usable or (base is StopIteration and not ends_iteration):
         base = Exception
-    kind: Any = type(name, (base,), {"__init__": Exception.__init__, "remote": True})  # type: ignore[arg-type]
+    fields = {"remote": True, "limit": limit if limit in LIMITS else None}
+    kind: Any = type(name, (base,), {"__init__": Exception.__init__, **fields})  # type: ignore[arg-type]
     return kind(message)
-
-
-def _update_in_place(ours: Any, theirs: Any) -> None:
-    if isinstance(ours, (list, bytearray)):
-        ours[:] = theirs
-    elif isinstance(ours, (dict, set)):
-        ours.clear()
-        ours.update(theirs)

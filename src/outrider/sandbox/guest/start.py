@@ -29,6 +29,8 @@ def main(temporary: str, seccomp_filter: str) -> None:
     os.nice(19)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.setrecursionlimit(RECURSION_LIMIT)
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
     sys.dont_write_bytecode = True
     sys.argv[:] = ["solution.py"]
     readable = libraries()
