@@ -76,7 +76,7 @@ Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Megabytes = Annotated[int, Field(gt=0, le=1 << 24)]
 ServerUrl = Annotated[str, AfterValidator(_server_url)]
 BUILT_IN_REWARDS = ("auto", "math", "choice", "text", "code", "countdown")
-AnswerForm = Literal["letter", "text", "index-from-0", "index-from-1", "any", "all"]
+AnswerForm = Literal["letter", "text", "index-from-0", "index-from-1", "any", "all", "ordered"]
 ONE_OR_MORE = BeforeValidator(_as_list)
 Location = Annotated[str, BeforeValidator(_as_text)]
 """A path, or a name on the Hub."""

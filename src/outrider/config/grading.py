@@ -74,9 +74,13 @@ class ColumnConfig(Settings):
     """The column that holds the reference answer (ground truth). `a.b` names a nested field."""
     answer_form: AnswerForm | None = None
     """How to read the reference answer. For multiple choice: as the option's letter, text or index.
-    For a list of answers: whether any or all of them are required."""
+    For a list of answers: whether any or all of them are required, or all in their order."""
     options_column: str | None = None
     """The column that holds a multiple-choice problem's options."""
+    shuffle_seed: int | None = None
+    """The seed for the order of options that are given as correct and incorrect columns. It is
+    separate from --seed, so that runs with different seeds pose the same problems. The default
+    acts as 0."""
     tests_column: str | None = None
     """The column that holds a code task's tests."""
     ignore_columns: Texts = []

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
+from outrider.data import option_lists
 from outrider.data.columns import structured
 from outrider.errors import InputError
 
@@ -14,23 +15,34 @@ Options = tuple[str, ...]
 def options_of(value: Any) -> Options:
     """Return the texts of the options in a cell, without labels such as `A)`.
 
-    The cell holds a list, a dict by letter, or ARC's dict with a `text` list. The result is empty
-    unless there are 2 to 26 options.
+    The cell holds a list, a dict by letter, ARC's dict with a `text` list, or one labelled string.
+    The result is empty unless there are 2 to 26 options.
     """
     value = structured(value)
+    if isinstance(value, str):
+        return option_lists.in_string(value)[1]
     if isinstance(value, Mapping):
         value = value["text"] if "text" in value else list(value.values())
     if not isinstance(value, list | tuple) or len(value) > len(ascii_uppercase):
         return ()
     texts = [
-        str(option.get("text") if isinstance(option, Mapping) else option).strip()
+        str(
+            option.get("text", option.get("value")) if isinstance(option, Mapping) else option
+        ).strip()
         for option in value
     ]
     while texts and texts[-1] in ("", "None") and value[len(texts) - 1] != "None":
         texts.pop()  # a table pads its shorter rows
     while texts and all(labels := list(map(_label, texts, ascii_uppercase))):
         texts = [text[len(label) :].strip() for text, label in zip(texts, labels, strict=True)]
+    if are_numbered(texts):
+        texts = [text.split(maxsplit=1)[1] for text in texts]
     return tuple(texts) if len(texts) > 1 else ()
+
+
+def are_numbered(texts: Sequence[str]) -> bool:
+    """Return whether the texts begin with the labels `1.`, `2.` and so on."""
+    return all(re.match(rf"\(?{n}[).:] +\S", text) for n, text in enumerate(texts, 1))
 
 
 def with_options(question: str, options: Options) -> str:
@@ -62,19 +74,33 @@ FORMS: dict[str, Callable[[str, Options], int | None]] = {
 }
 
 
-def letter_of(answer: str, options: Options, form: str) -> str | None:
-    """Return the letter of the option that `answer` means in the given form, or None."""
-    index = FORMS[form](answer, options)
+def letter_of(answer: str, options: Options, form: str, labels: Options = ()) -> str | None:
+    """Return the letter of the option that `answer` means in the given form, or None.
+
+    The form `label` looks the answer up in the row's own `labels`, which default to letters.
+    """
+    if form == "label" and labels:
+        label, known = answer.strip("(). ").upper(), [each.upper() for each in labels]
+        index = known.index(label) if label in known else None
+    else:
+        index = FORMS["letter" if form == "label" else form](answer, options)
     return ascii_uppercase[index] if index is not None and 0 <= index < len(options) else None
 
 
-def answer_form(name: str, rows: Sequence[tuple[str, Options]]) -> str:
-    """Detect whether the answers are letters, option texts or indices.
+def answer_form(name: str, rows: Sequence[tuple[str, Options, Options]]) -> str:
+    """Detect whether the answers are the rows' own labels, letters, option texts or indices.
 
-    The form that fits the most rows wins. A tie between forms that disagree is an InputError.
+    Each row is an answer, its options and their labels. The form that fits the most rows wins, and
+    labels win a tie. Any other tie between forms that disagree is an InputError.
     """
-    letters_by_form = {form: [letter_of(*row, form) for row in rows] for form in FORMS}
+    letters_by_form = {
+        form: [letter_of(answer, options, form, labels) for answer, options, labels in rows]
+        for form in (*FORMS, "label")
+    }
     fits = {form: len(letters) - letters.count(None) for form, letters in letters_by_form.items()}
+    labels_differ = letters_by_form["label"] != letters_by_form["letter"]
+    if (labelled := fits.pop("label")) >= max(fits.values()) and labelled and labels_differ:
+        return "label"
     best, *rivals = (form for form in FORMS if fits[form] == max(fits.values()))
     if rivals := [form for form in rivals if letters_by_form[form] != letters_by_form[best]]:
         raise InputError(

@@ -1,25 +1,49 @@
 """Detecting what a table's columns mean, and reading each row as an example."""
 
+import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
 from outrider.config.grading import GradingConfig
-from outrider.data import choices, code_tasks, columns, references
-from outrider.data.columns import cell, find, matching, missing
+from outrider.data import (
+    accounting,
+    choices,
+    code_tasks,
+    columns,
+    countdown_rows,
+    inline_choices,
+    list_answers,
+    references,
+)
+from outrider.data.answer_columns import answer_columns
+from outrider.data.chat_markup import in_question, is_prefill
+from outrider.data.columns import cell, find, is_blank, is_ignored, matching, missing
 from outrider.data.files import Row
+from outrider.data.missing_verifier import refuse_records
+from outrider.data.option_columns import OptionColumns
 from outrider.data.prompt_columns import MEDIA_COLUMNS, TEMPLATE_COLUMNS, is_filled
 from outrider.data.sources import Table
 from outrider.errors import InputError
 from outrider.rewards.gym import GymEntry
-from outrider.rewards.notation import canonical
+from outrider.rewards.ordered_lists import OrderedList
 from outrider.types import Messages
+
+logger = logging.getLogger(__name__)
 
 PLACEHOLDER = re.compile(r"\{([\w. -]+)\}")
 ROWS_TO_DETECT_DOMAIN = 500
 LONGEST_PROMPT = 2_000_000
 """In characters, or about half a million tokens. A longer prompt is left out untokenised."""
+ROLES = {
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+    "system": "system",
+}
+"""The role for each `from` of a ShareGPT chat."""
 
 
 class RawExample(NamedTuple):
@@ -51,9 +75,12 @@ def text_of(prompt: str | Messages) -> str:
 
 def prompt_of(value: Any) -> str | Messages | None:
     """Return the text or chat messages in a cell, or None if it holds neither."""
-    if isinstance(value, str) and not re.match(r"""\[\s*\{\s*["'](?:role|content)""", value):
+    if isinstance(value, str) and not re.match(
+        r"""\[\s*\{\s*["'](?:role|content|from|value)""", value
+    ):
         return value if value.strip() else None
     value = columns.structured(value.tolist() if hasattr(value, "tolist") else value)
+    value = list(map(_message, value)) if isinstance(value, list) else value
     is_chat = isinstance(value, list) and all(
         isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
         for message in value
@@ -61,9 +88,11 @@ def prompt_of(value: Any) -> str | Messages | None:
     return value if is_chat and value else None
 
 
-def is_ignored(column: str, config: GradingConfig) -> bool:
-    """Return whether --ignore-columns names the column."""
-    return column.strip().lower() in (name.lower() for name in config.ignore_columns)
+def _message(turn: Any) -> Any:
+    """Return a `from` and `value` turn as a chat message, and anything else as it is."""
+    if isinstance(turn, dict) and "role" not in turn and str(turn.get("from")).lower() in ROLES:
+        return {"role": ROLES[turn["from"].lower()], "content": turn.get("value")}
+    return turn
 
 
 def _characters(prompt: str | Messages) -> int:
@@ -86,20 +115,36 @@ class ColumnMapping:
             for column in matching(table, MEDIA_COLUMNS if needs_prompt else ())
             if not is_ignored(column, config) and f"{{{column}}}" not in (self.template or "")
         ]
-        self.options = self._option_columns()
+        self.layout = OptionColumns(table, config)
+        self.options = self.layout.names
         self.tests: list[str] = []
         if built_in in ("auto", "code"):
             self.tests = code_tasks.test_columns(table, config.tests_column)
-        self.answer = None if self.tests else self._answer_column()
+        self.spare_answer: str | None = None
+        """The column that holds the answer in the rows where `answer` is blank."""
+        self.answer = None if self.tests else self.layout.correct
+        if not (self.tests or self.answer):
+            found = answer_columns(table, config, self.prompt, bool(self.options))
+            self.answer, self.spare_answer = found
+        self.symbols = references.mostly_symbols(self._first_answers())
         self.domain = self._domain() if built_in == "auto" else built_in or "own"
+        if self.domain in ("code", "gym") and not any(map(self.layout.of, table.rows.values())):
+            self.options = []  # the column means something else here
+        self.letter = next(iter(matching(table, inline_choices.LETTER_COLUMNS)), None)
+        self.inline = self._has_inline_options()
         self._check_columns()
         self.form: str | None = config.answer_form
-        if self.domain == "choice" and self.form not in choices.FORMS:
-            pairs = ((self._reference(row), self._options(row)) for row in table.rows.values())
-            self.form = choices.answer_form(table.name, [(a, o) for a, o in pairs if a])
+        if self.domain == "choice" and self.options and self.form not in choices.FORMS:
+            self.form = "text" if self.layout.correct else self._choice_form()
+        # The questions that have no options, in a table of multiple-choice ones.
+        self.open_domain = self._open_domain() if self.domain == "choice" else self.domain
 
     def describe(self) -> dict[str, str]:
         """Return the columns in use, by role, for showing to the user."""
+        answer = " or ".join(filter(None, [self.answer, self.spare_answer]))
+        domain = self.domain
+        if self.inline and domain != "choice":
+            domain = f"choice where the answer is one of the options, and otherwise {domain}"
         used = {
             "prompt": self.template or " + ".join(filter(None, [self.context, self.prompt])),
             "template": ", ".join(
@@ -107,10 +152,10 @@ class ColumnMapping:
                 for name in TEMPLATE_COLUMNS
                 if name in self.table.columns and not is_ignored(name, self.config)
             ),
-            "options": ", ".join(self.options),
-            "answer": f"{self.answer} ({self.form})" if self.answer and self.form else self.answer,
+            "options": "in the question" if self.inline else ", ".join(self.options),
+            "answer": f"{answer} ({self.form})" if answer and self.form else answer,
             "tests": ", ".join(self.tests),
-            "graded as": self.domain if self.domain != "own" else None,
+            "graded as": domain if domain != "own" else None,
         }
         return {key: value for key, value in used.items() if value}
 
@@ -127,28 +172,28 @@ class ColumnMapping:
                     f"whose {column} a text model cannot be shown; --ignore-columns {column} "
                     f"would pose them without it"
                 )
+        if self.context and _context_of(cell(row, self.context)) is None:
+            return (
+                f"whose {self.context} is not text; --ignore-columns {self.context} would pose "
+                f"them without it"
+            )
         checks: Any = None
         prompt, answer = prompt or "", self._reference(row)
-        if options := self.options and self._options(row):
+        if options := self.options and self.layout.of(row, text_of(prompt)):
             prompt = extended(prompt, lambda question: choices.with_options(question, options))
-        if self.domain in ("math", "text"):
-            checks = self._alternatives(number, row) if answer is None else None
-            if checks:
-                if self.form == "any":
-                    answer = checks[0]
-                else:
-                    answer, checks = ", ".join(checks), None
-            if answer is None:
-                return f"with no readable answer in {self.answer}"
-            if self.domain == "math" and (
-                reason := references.unreadable_as_math(answer, self.table.from_sheet)
-            ):
-                return reason
-        elif self.domain == "choice":
-            assert self.form
-            answer, checks = answer and choices.letter_of(answer, options or (), self.form), options
-            if not answer:
-                return f"whose {self.answer} is none of its options"
+        elif self.domain == "own" and self.options and self.layout.is_filled(row):
+            listed = cell(row, self.options[0])
+            prompt = extended(prompt, lambda question: f"{question}\n{listed}")
+        if self.domain in ("math", "text", "choice"):
+            graded = self._graded(number, row, text_of(prompt), answer, options or ())
+            if isinstance(graded, str):
+                return graded
+            answer, domain, checks = graded
+            return RawExample(prompt, answer, row, domain, checks, self.table.name, number)
+        if self.domain == "countdown" and self.is_puzzle:
+            if not (puzzle := countdown_rows.puzzle_of(row)):
+                return "with no whole numbers and target"
+            checks, answer = puzzle[0], str(puzzle[1])
         elif self.domain == "code":
             task = code_tasks.code_task(row, self.tests, text_of(prompt))
             if not task:
@@ -159,9 +204,95 @@ class ColumnMapping:
             answer, checks = row["answer"], GymEntry.of(row)
         return RawExample(prompt, answer, row, self.domain, checks, self.table.name, number)
 
+    def _graded(
+        self, number: int, row: Row, question: str, answer: str | None, options: choices.Options
+    ) -> tuple[str, str, Any] | str:
+        """Return a row's answer, domain and checks, or the reason why it is left out."""
+        if options and self.domain == "choice":
+            assert self.form
+            if self.layout.correct:
+                answer = str(cell(row, self.layout.correct)).strip()
+            labels = self.layout.labels(row) if self.form == "label" else ()
+            form = "text" if self.layout.correct else self.form
+            letter = answer and choices.letter_of(answer, options, form, labels)
+            if not letter:
+                return f"whose {self.answer} is none of its options"
+            return letter, "choice", options
+        if self.options and self.layout.is_filled(row):
+            return f"whose {', '.join(self.options)} cannot be split into options"
+        if self.inline or self.domain == "choice":
+            if isinstance(found := self._inline_choice(row, question), str):
+                return found
+            if found:
+                return found[0], "choice", found[1]
+        if self.domain == "choice":
+            # Only where the other answers are letters can this one not be an option's.
+            is_open = (
+                self.form == "letter" and answer and not re.fullmatch(r"\W*[A-Z]+\W*|[a-z]", answer)
+            )
+            if not is_open or self.config.built_in != "auto":
+                return "with no options"
+        return self._open_answer(number, row, question, answer)
+
+    def _open_answer(
+        self, number: int, row: Row, question: str, answer: str | None
+    ) -> tuple[str, str, Any] | str:
+        domain, value = self.open_domain, self._answer_cell(row)
+        if answer is None and (members := list_answers.members_of(value)):
+            form = list_answers.form_of(value, row, question, self.form) if members[1:] else "any"
+            if form is None:
+                raise InputError(
+                    f"{self.table.name}, row {number}: the answer is a list. Is any one of its "
+                    f"members right, or are all needed, perhaps in their order? Say which with "
+                    f"--answer-form any, all or ordered."
+                )
+            if form != "any" and isinstance(value, list) and len(members) < len(value):
+                return f"with a list in {self.answer} of which a member cannot be read"
+            checks = tuple(dict.fromkeys(members)) if form == "any" else None
+            answer = checks[0] if checks else ", ".join(members)
+            if form == "ordered" and domain == "math":
+                answer = f"[{answer}]"
+                checks = OrderedList([answer])
+        elif (
+            answer and answer[0] == "[" and domain == "math" and list_answers.is_typed_as_list(row)
+        ):
+            checks = OrderedList([answer])
+        else:
+            checks = references.spellings(answer) if answer and self.symbols else None
+        if answer is None:
+            return f"with no readable answer in {self.answer}"
+        if domain == "math":
+            if (answer := accounting.signed(answer, question, self.table.from_sheet)) is None:
+                return accounting.AMBIGUOUS
+            if reason := references.unreadable_as_math(answer, self.table.from_sheet):
+                return reason
+        return answer, domain, checks
+
+    def _inline_choice(self, row: Row, question: str) -> tuple[str, choices.Options] | str | None:
+        letter = references.reference_of(cell(row, self.letter)) if self.letter else None
+        return inline_choices.inline_choice(question, self._reference(row), letter)
+
+    def _has_inline_options(self) -> bool:
+        may_have = self.config.built_in in ("auto", "choice") and not self.options
+        if not may_have or self.domain not in ("math", "text", "choice"):
+            return False
+        rows = list(self.table.rows.values())
+        rows = rows[:: -(-len(rows) // ROWS_TO_DETECT_DOMAIN)]
+        found = (self._inline_choice(row, text_of(self._prompt(row) or "")) for row in rows)
+        least = 0 if self.domain == "choice" else inline_choices.LEAST_SHARE * len(rows)
+        return sum(isinstance(each, tuple) for each in found) > least
+
+    def _choice_form(self) -> str:
+        rows = ((self._reference(row), row) for row in self.table.rows.values())
+        read = [(a, self.layout.of(row), self.layout.labels(row)) for a, row in rows if a]
+        return choices.answer_form(self.table.name, read)
+
     def _find_prompt(self) -> None:
         table, named = self.table, self.config.prompt_column
         self.prompt = self.context = None
+        self.is_puzzle = self.config.built_in in ("auto", "countdown") and (
+            countdown_rows.is_countdown(table, find(table, columns.PROMPT, named))
+        )
         if self.template:
             if not any(name in table.columns for name in PLACEHOLDER.findall(self.template)):
                 raise missing(table, "--prompt-template", "Write them as {column}.")
@@ -173,52 +304,55 @@ class ColumnMapping:
         is_verl_format = "reward_model.ground_truth" in table.columns
         flag = None if is_verl_format or not self.needs_prompt else "--prompt-column"
         self.prompt = find(table, columns.PROMPT, named, flag, prompt_of)
-        if self.prompt is None and self.needs_prompt:
+        if self.prompt is None and self.needs_prompt and not self.is_puzzle:
             raise missing(table, "prompt", "Name it with --prompt-column or --prompt-template.")
         context = None if named or is_verl_format else find(table, columns.CONTEXT)
-        self.context = context if context != self.prompt else None
+        is_used = context and context != self.prompt and not is_ignored(context, self.config)
+        self.context = context if is_used else None
 
-    def _option_columns(self) -> list[str]:
-        if self.config.built_in not in ("auto", "choice", None):
-            return []
-        if column := find(self.table, columns.OPTIONS, self.config.options_column):
-            return [column]
-        for prefix in "", "option_", "choice_":
-            found = matching(self.table, [prefix + letter for letter in "abcdefghij"])
-            if len(found) > 2 and self.config.built_in:
-                return found
-        return []
+    def _answer_cell(self, row: Row) -> Any:
+        value = cell(row, self.answer or "")
+        return cell(row, self.spare_answer) if self.spare_answer and is_blank(value) else value
 
-    def _answer_column(self) -> str | None:
-        def value(cell: Any) -> str | None:
-            return (reference := references.reference_of(cell)) and canonical(reference)
-
-        flag = "--answer-column" if self.config.built_in else None
-        tiers = [*columns.ANSWER]
-        if self.options:
-            tiers.insert(2, ("correct",))
-            flag = None  # some datasets give both the letter and the index, which differ as text
-        if self.prompt and self.prompt.lower() == "messages":
-            tiers.append(("messages",))
-        return find(self.table, tiers, self.config.answer_column, flag, value)
+    def _first_answers(self) -> list[Any]:
+        return list(map(self._answer_cell, islice(self.table.rows.values(), ROWS_TO_DETECT_DOMAIN)))
 
     def _domain(self) -> str:
         if "gym_entry" in self.table.columns:
             return "gym"
-        rows = list(islice(self.table.rows.values(), ROWS_TO_DETECT_DOMAIN))
         if self.tests:
             return "code"
-        if any(map(self._options, rows)):
-            return "choice"
-        cells = (cell(row, self.answer or "") for row in rows)
+        if self.is_puzzle:
+            return "countdown"
+        return "choice" if self.options else self._open_domain()
+
+    def _open_domain(self) -> str:
+        rows = (row for row in self.table.rows.values() if not self.layout.is_filled(row))
+        cells = map(self._answer_cell, islice(rows, ROWS_TO_DETECT_DOMAIN))
         firsts = (value[0] if isinstance(value, list) and value else value for value in cells)
         found = list(filter(None, map(references.reference_of, firsts)))
-        return "text" if references.mostly_words(found) else "math"
+        return "text" if self.symbols or references.mostly_words(found) else "math"
 
     def _check_columns(self) -> None:
+        table, rows = self.table, self.table.rows.values()
+        if self.domain == "choice" and self.options and not any(map(self.layout.of, rows)):
+            raise InputError(
+                f"{table.name}: {', '.join(self.options)} cannot be split into options. Give a "
+                f"list, or text such as `A) 4 B) 6`, or add --ignore-columns {self.options[0]}."
+            )
+        if self.domain in ("math", "text") and self.answer:
+            is_chat = isinstance(self._prompt(next(iter(rows))), list)
+            refuse_records(table.name, self.answer, self._first_answers(), is_chat)
+        if self.layout.correct and not self.needs_prompt:
+            logger.warning(
+                f"{table.name} does not say in which order its options were shown. A response "
+                f"that gives a letter is graded by the order that `outrider data` shows."
+            )
+        if self.is_puzzle and self.domain == "countdown":
+            return
         if self.domain == "code" and not self.tests:
             raise missing(self.table, "tests", "Name it with --tests-column.")
-        if self.domain == "choice" and not self.options:
+        if self.domain == "choice" and not (self.options or self.inline):
             raise missing(self.table, "options", "Name it with --options-column.")
         if self.domain == "countdown" and "numbers" not in self.table.columns:
             raise missing(self.table, "numbers", "The countdown reward needs it.")
@@ -235,53 +369,55 @@ class ColumnMapping:
                 return None
             return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), self.template)
         prompt = prompt_of(cell(row, self.prompt)) if self.prompt else None
-        if self.context and isinstance(context := cell(row, self.context), str):
-            context, question = context.strip(), prompt or ""
-            if isinstance(question, str) and context not in question:
-                return (
-                    f"{context} {question}" if question or self.context == "instruction" else None
-                )
-        if self.prompt and self.prompt.lower() == "messages" and _final_reply(prompt):
+        if not self.prompt and self.is_puzzle and (puzzle := countdown_rows.puzzle_of(row)):
+            return countdown_rows.PROMPT.format(numbers=list(puzzle[0]), target=puzzle[1])
+        context = _context_of(cell(row, self.context)) if self.context else None
+        if context and not isinstance(prompt, list) and context not in (prompt or ""):
+            return f"{context} {prompt or ''}" if prompt or self.context == "instruction" else None
+        if (
+            context
+            and isinstance(prompt, list)
+            and not any(context in m["content"] for m in prompt)
+        ):
+            prompt = extended(prompt, lambda question: f"{context} {question}")
+        if self.prompt and self.prompt.lower() in columns.CHATS and _final_reply(prompt):
             return prompt[:-1] or None  # type: ignore[index]
         return prompt
 
     def _reference(self, row: Row) -> str | None:
         if not self.answer:
             return None
-        value = cell(row, self.answer)
+        value = self._answer_cell(row)
+        if self.symbols and isinstance(value, str):
+            return value.strip() or None  # here `-` and `?` are answers, and no placeholders
         return references.reference_of(
             _final_reply(prompt_of(value)) if self.answer == self.prompt else value
         )
 
-    def _options(self, row: Row) -> choices.Options:
-        values = [cell(row, column) for column in self.options]
-        return choices.options_of(values[0] if len(values) == 1 else values)
 
-    def _alternatives(self, number: int, row: Row) -> tuple[str, ...] | None:
-        value = cell(row, self.answer or "")
-        value = value.get("text") if isinstance(value, Mapping) else value  # as in SQuAD
-        listed = map(references.reference_of, value if isinstance(value, list) else [])
-        found = tuple(dict.fromkeys(filter(None, listed)))
-        if len(found) > 1 and self.form not in ("any", "all"):
-            raise InputError(
-                f"{self.table.name}, row {number}: the answer is a list. Is any one of its members "
-                f"right, or are all needed? Say which with --answer-form any or all."
-            )
-        return found
+def _context_of(value: Any) -> str | None:
+    """Return the text of a passage, which may be a list of paragraphs, or None if it is no text."""
+    if is_blank(value):
+        return ""
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "\n".join(value).strip()
+    return str(value).strip() if isinstance(value, str | int | float) else None
 
 
 def _final_reply(prompt: str | Messages | None) -> str | None:
-    """Return the content of a chat's last message if it is the assistant's, or else None.
+    """Return the content of a chat's last message if it is the assistant's, and no prefill.
 
     A conversation that was saved complete ends in its solution, which the model must not see.
     """
     ends_in_one = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-    return prompt[-1]["content"] if ends_in_one else None  # type: ignore[index]
+    reply = prompt[-1]["content"] if ends_in_one else None  # type: ignore[index]
+    return None if reply and is_prefill(reply) else reply
 
 
 def extended(prompt: str | Messages, change: Callable[[str], str]) -> str | Messages:
     """Return the prompt with `change` applied to its text, or to the user's last message."""
     if isinstance(prompt, str):
-        return change(prompt)
+        return in_question(prompt, change)
     last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=0)
-    return [m | {"content": change(m["content"])} if i == last else m for i, m in enumerate(prompt)]
+    content = in_question(prompt[last]["content"], change)
+    return [m | {"content": content} if i == last else m for i, m in enumerate(prompt)]

@@ -2,10 +2,12 @@
 
 import ast
 import json
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from outrider.config.grading import GradingConfig
 from outrider.data.files import Row
 from outrider.data.sources import Table
 from outrider.errors import InputError, did_you_mean
@@ -16,12 +18,22 @@ Tiers = Sequence[Sequence[str]]
 PROMPT: Tiers = (
     ("prompt", "problem", "question", "input", "query"),
     ("messages", "instruction", "description", "problem_statement", "text"),
+    ("conversations", "conversation"),
+    ("question_content",),
 )
+CHATS = ("messages", "conversations", "conversation")
+"""The prompt columns that hold a whole conversation, which may end in its solution."""
 CONTEXT: Tiers = (("body", "context", "passage", "instruction"),)
 ANSWER: Tiers = (
     ("reward_model.ground_truth",),
     ("answer", "ground_truth", "final_answer", "target", "expected_answer", "correct_answer"),
     ("answerkey", "answer_key", "answer_index", "answers", "gold", "gold_answer", "gt", "gts"),
+    (
+        *("ref_answer", "reference_answer", "gt_answer", "ground_truth_answer", "groundtruth"),
+        *("golden_answer", "true_answer", "right_answer", "target_answer", "short_answer"),
+        *("standard_answer", "ref_ans", "gt_ans", "gold_ans", "final_ans", "ans", "gold_label"),
+        *("ref_answers", "reference_answers", "gold_answers", "golden_answers"),
+    ),
     ("label", "reference"),
     ("solution",),
 )
@@ -29,6 +41,7 @@ OPTIONS: Tiers = (("options", "choices"),)
 TESTS = (
     *("test", "tests", "test_list", "test_code", "test_cases", "unit_tests", "input_output"),
     *("public_tests", "private_tests", "generated_tests", "reward_model.ground_truth"),
+    *("public_test_cases", "private_test_cases"),
 )
 RESPONSE: Tiers = (
     ("response", "responses", "completion", "completions", "output", "outputs"),
@@ -61,9 +74,28 @@ def structured(value: Any) -> Any:
     return value
 
 
+def is_blank(value: Any) -> bool:
+    """Return whether a cell is null, NaN or white space, or a container of nothing else."""
+    if isinstance(value, list | tuple | Mapping):
+        return all(map(is_blank, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, str):
+        return not value.strip()
+    return math.isnan(value) if isinstance(value, float) else value is None
+
+
+def is_ignored(column: str, config: GradingConfig) -> bool:
+    """Return whether --ignore-columns names the column."""
+    return column.strip().lower() in (name.lower() for name in config.ignore_columns)
+
+
+def plain(column: str) -> str:
+    """Return a column's name in lower case, with underscores for spaces."""
+    return column.strip().lower().replace(" ", "_")
+
+
 def matching(table: Table, names: Sequence[str]) -> list[str]:
     """Return the columns with the given names, ignoring case and reading spaces as underscores."""
-    normalised = {column: column.strip().lower().replace(" ", "_") for column in table.columns}
+    normalised = {column: plain(column) for column in table.columns}
     return [column for name in names for column in table.columns if normalised[column] == name]
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from outrider.config.grading import GradingConfig
 from outrider.data import code_tasks, columns, splits
-from outrider.data.column_mapping import ColumnMapping, RawExample, is_ignored
+from outrider.data.column_mapping import ColumnMapping, RawExample
+from outrider.data.columns import is_ignored
+from outrider.data.references import labels_in
 from outrider.data.sources import Table, read_source
 from outrider.errors import InputError
 from outrider.rewards.notation import canonical, plainly_equal, tidy
@@ -192,6 +194,8 @@ def _distinct(dataset: LoadedDataset, by_row: bool) -> list[RawExample]:
 
 
 def _same_answer(a: str | None, b: str | None) -> bool:
+    if a and b and labels_in(a) and labels_in(b) and labels_in(a) != labels_in(b):
+        return False
     if a is None or b is None or canonical(a) == canonical(b):
         return (a is None) == (b is None)
     return bool(plainly_equal(tidy(a), tidy(b)) or plainly_equal(tidy(b), tidy(a)))

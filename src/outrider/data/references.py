@@ -7,6 +7,7 @@ from typing import Any
 
 from outrider.rewards.final_answer import boxes, stated_answer
 from outrider.rewards.math_answers import past_limits
+from outrider.rewards.notation import canonical, tidy
 
 PLACEHOLDERS = {"", "n/a", "nan", "null", "?", "-", "tbd", "#n/a", "#name?", "#value!", "#ref!"}
 PROSE = re.compile(r"(?:\b[A-Za-z]{2,}\b[^\\]*?){8}")
@@ -18,12 +19,16 @@ MANGLED = re.compile(
 )
 """Matches the date that a spreadsheet makes of 1/2, or its rounding of a long number."""
 WORDY = re.compile(r"[^\\$^=]*[^\W\d_]{3}[^\\$^=]*")
+WORD_LIST = re.compile(r"(?:[^\W\d_]|[ ,&'’-]|\.(?! [A-Z]|$))+")
+"""Matches words that form no sentence, such as a sorted list."""
+SYMBOLS = re.compile(r"[^\w\\]+")
 
 
 def reference_of(value: Any) -> str | None:
     """Return the reference answer in a cell as text, or None if there is none.
 
-    For a worked solution, this is the part that it marks as the result.
+    For a worked solution, this is the part that it marks as the result. Several boxes become one
+    comma-separated list.
     """
     if type(value) is not str:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -37,13 +42,35 @@ def reference_of(value: Any) -> str | None:
     text = str(value).strip()
     if text.isdigit():
         return text
-    if "\\" in text and (found := boxes(text)):
-        text = found[-1].content
+    if "\\" in text and (found := boxes(text.rpartition("</think>")[2]) or boxes(text)[-1:]):
+        text = ", ".join(_without_restatement([box.content for box in found]))
     elif "####" in text:
         text = text.rpartition("####")[2].strip()
     elif "\n" in text or len(text) > 40:
         text = stated_answer(text) or text
     return None if text.lower() in PLACEHOLDERS else text
+
+
+def _without_restatement(results: list[str]) -> list[str]:
+    """Return the results once, if a solution gives all of them again as its summary."""
+    if len(results) < 2:
+        return results
+    values = [(canonical(each), labels_in(each)) for each in results]
+    for count in range(1, len(results)):
+        if values == values[:count] * (len(values) // count):
+            return results[-count:]
+    return results
+
+
+def labels_in(reference: str) -> list[str]:
+    """Return the units, variables and words in a reference, which its bare value does not show."""
+    return re.findall(r"(?<![\\a-zA-Z])[^\W\d_]+|%", tidy(reference))
+
+
+def spellings(symbols: str) -> tuple[str, ...] | None:
+    """Return an answer of symbols both bare and as a LaTeX box must hold it, if the two differ."""
+    escaped = re.sub(r"[{}]", r"\\\g<0>", symbols)
+    return (symbols, escaped) if escaped != symbols else None
 
 
 def unreadable_as_math(reference: str, from_sheet: bool) -> str | None:
@@ -63,5 +90,20 @@ def unreadable_as_math(reference: str, from_sheet: bool) -> str | None:
 
 def mostly_words(references: list[str]) -> bool:
     """Return whether over 80% of the references are words, and so should be graded as text."""
-    words = [r for r in references if WORDY.fullmatch(r) and not r[0].isdigit() and len(r) < 100]
-    return len(words) > 0.8 * len(references)
+    if sum(map(_is_words, references)) > 0.8 * len(references):
+        return True
+    # Strings of two letters are no products of variables where no answer is anything else.
+    short = {each.lower() for each in references if len(each) == 2} - {"no"}
+    return len(short) > 1 and all(each.isalpha() for each in references)
+
+
+def mostly_symbols(cells: list[Any]) -> bool:
+    """Return whether over 80% of the cells are symbols alone, such as `] )` or `<`."""
+    symbols = [each for each in cells if isinstance(each, str) and SYMBOLS.fullmatch(each.strip())]
+    return len(symbols) > 0.8 * len(cells) and not set(map(str.strip, symbols)) <= PLACEHOLDERS
+
+
+def _is_words(reference: str) -> bool:
+    if len(reference) >= 100:
+        return bool(WORD_LIST.fullmatch(reference))
+    return bool(WORDY.fullmatch(reference)) and not reference[0].isdigit()

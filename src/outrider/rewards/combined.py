@@ -17,12 +17,13 @@ from outrider.rewards.countdown import CountdownVerifier
 from outrider.rewards.function import RewardFunction, TrainerState
 from outrider.rewards.gym import GymVerifier
 from outrider.rewards.math_answers import MathVerifier
+from outrider.rewards.ordered_lists import OrderedList, with_square_brackets
 from outrider.rewards.text import TextVerifier
 from outrider.rewards.verdicts import VerdictRule, reward_names, verdict_names
 from outrider.rewards.verifier import Attempt, BuiltIn, Grade, Pending, Verifier
 from outrider.types import Verdict
 
-REVISION = 1
+REVISION = 2
 """The version of the built-in verifiers. Raise it when a verdict may change, so none is reused."""
 VERIFIERS: dict[str, Callable[[GradingConfig], BuiltIn]] = {
     "math": lambda config: MathVerifier(workers=config.grading_workers),
@@ -42,6 +43,8 @@ class ByDomain(BuiltIn):
         self.verifiers = {domain: VERIFIERS[domain](config) for domain in domains}
 
     def start(self, attempt: Attempt) -> Pending:
+        if isinstance(attempt.problem.checks, OrderedList):
+            attempt = with_square_brackets(attempt)
         return self.verifiers[attempt.problem.domain].start(attempt)
 
     def close(self) -> None:

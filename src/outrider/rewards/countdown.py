@@ -1,9 +1,11 @@
-"""The verifier of the lab's Countdown task, which checks every written step."""
+"""The verifier of Countdown: the lab's task, which is written in steps, and TinyZero's."""
 
 import operator
 from collections.abc import Sequence
 
-from outrider.rewards.verifier import Attempt, BuiltIn, Grade
+from outrider.rewards.equations import verify_equation
+from outrider.rewards.final_answer import stated_answer
+from outrider.rewards.verifier import NO_ANSWER, Attempt, BuiltIn, Grade
 from outrider.types import Verdict
 
 LARGEST_RESULT = 99
@@ -40,9 +42,20 @@ def verify_steps(numbers: Sequence[int], target: int, response: str) -> Verdict:
 
 
 class CountdownVerifier(BuiltIn):
-    """Gives 1 to valid steps that use all the numbers and reach the target, and 0 otherwise."""
+    """Gives 1 to a response that uses each number once and reaches the target, and 0 otherwise.
+
+    A problem whose `checks` are its numbers takes one expression. The lab's problems take steps.
+    """
 
     def start(self, attempt: Attempt) -> Grade:
-        columns = attempt.problem.columns
-        verdict = verify_steps(columns["numbers"], columns["answer"], attempt.text)
+        problem, completion, text = attempt
+        if not problem.checks:
+            verdict = verify_steps(problem.columns["numbers"], problem.columns["answer"], text)
+        else:
+            answer = stated_answer(text, completion.finished)
+            if not answer and completion.finished and "\n" not in text.strip():
+                answer = text.strip()
+            if not answer:
+                return NO_ANSWER
+            verdict = verify_equation(problem.checks, int(problem.answer or 0), answer)
         return Grade(float(verdict.correct), verdict)
