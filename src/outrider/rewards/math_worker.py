@@ -26,7 +26,7 @@ def main() -> None:
     if sys.platform == "linux":
         lower_limit(resource.RLIMIT_DATA, MEMORY_BYTES)
     replies, sys.stdout = sys.stdout, sys.stderr
-    equivalent("\\sqrt{8}", "2\\sqrt{2}x")  # the parser's first use is slow, and is not timed
+    equivalent("\\sqrt{8}", "2\\sqrt{2}x")  # the first comparison is slow, and is not timed
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         reference, answer, seconds = json.loads(line)

@@ -33,7 +33,11 @@ QUANTITY = re.compile(
     rf"|(?P<decimal>(?:{DIGITS})(?:\.\d+)?|\.\d+)"
     rf")(?P<unit> ?%| (?:[a-zA-Z]{{2,}}|[mgs](?= |$))(?: [a-zA-Z]+)*(?: ?\^\{{?[23]\}}?)?)?"
 )
-SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
+SCALES = {
+    "dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9,
+    "trillion": 10**12, "quadrillion": 10**15, "lakh": 10**5, "crore": 10**7,
+    "万": 10**4, "亿": 10**8,
+}  # fmt: skip
 NOT_UNITS = re.compile(
     r"\b(?:or|and|not|more|less|fewer|least|most|plus|minus|pi|squared|cubed|factorial|root|sqrt"
     r"|sin|cos|tan|log|ln|exp|halves|thirds?|fourths?|fifths?|tenths?|hundredths?)\b"
@@ -41,10 +45,9 @@ NOT_UNITS = re.compile(
 )
 VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
 SPACED_DIGITS = re.compile(r"-?\d{1,3}(?: \d{3})+")
-CLOCK = re.compile(r"0?(\d\d?:\d\d) ?(?:([ap])\.? ?m)?", re.I)
-SENTENCE = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{2,} ){4}[a-zA-Z]{2}")
-VARIABLE = re.compile(r"([a-zA-Z]) ?=")
-WORDS = re.compile(r"\(?([A-Za-z])\)?|([A-Za-z]{3,}(?: [A-Za-z]+)*)")
+PLAIN_NUMBER = re.compile(
+    r"[-+]?(?:[\d.]+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d+/\d+|\\frac\{\d+\}\{\d+\})"
+)
 
 
 def tidy(answer: str) -> str:
@@ -93,28 +96,17 @@ def number_class(value: Fraction) -> str:
 
 
 def plainly_equal(reference: str, answer: str) -> bool | None:
-    """Return whether two tidied answers are equal, or None if it takes algebra to tell."""
-    expected, given = quantity(reference), quantity(answer)
-    if expected and given:
-        variables = {found[1] for text in (reference, answer) if (found := VARIABLE.match(text))}
-        return len(variables) < 2 and _same_quantity(expected, given, _tolerance(reference))
-    if re.sub(r"(?<!\d) | (?!\d)", "", reference) == re.sub(r"(?<!\d) | (?!\d)", "", answer):
+    """Return whether two tidied answers are equal, or None if they must be parsed to tell."""
+    if reference == answer:
         return True
-    # math-verify adds up numbers that stand side by side, and drops the words that follow one.
-    if expected and (QUANTITY.fullmatch(answer) or re.fullmatch(r"[\d. ]+", answer)):
-        return False
-    if SENTENCE.search(answer) and not SENTENCE.search(reference):
-        return False  # math-verify would multiply its letters
-    clocks = CLOCK.fullmatch(reference), CLOCK.fullmatch(answer)
-    if clocks[0] and clocks[1] and (meridiems := {c[2].lower() for c in clocks if c and c[2]}):
-        return clocks[0][1] == clocks[1][1] and len(meridiems) == 1
-    words = WORDS.fullmatch(reference), WORDS.fullmatch(answer)
-    if words[0] and words[1]:
-        return (words[0][1] or words[0][2]).lower() == (words[1][1] or words[1][2]).lower()
-    return False if expected and words[1] else None
+    if not (PLAIN_NUMBER.fullmatch(reference) and PLAIN_NUMBER.fullmatch(answer)):
+        return None
+    expected, given = quantity(reference), quantity(answer)
+    return bool(expected and given and abs(expected[0] - given[0]) <= tolerance(reference))
 
 
-def _tolerance(reference: str) -> Fraction:
+def tolerance(reference: str) -> Fraction:
+    """Return how far a number may be from a tidied reference, which is 0 unless that is rounded."""
     match = re.fullmatch(r"-?(\d*)\.(\d+)", reference)
     if not match:
         return Fraction(0)
@@ -122,15 +114,3 @@ def _tolerance(reference: str) -> Fraction:
     if len(significant) < ROUNDED_DIGITS:
         return Fraction(0)
     return Fraction(1, 2 * 10 ** len(match[2]))  # half a unit in the last place
-
-
-def _same_quantity(
-    expected: tuple[Fraction, str], given: tuple[Fraction, str], tolerance: Fraction
-) -> bool:
-    (value, unit), (given_value, given_unit) = expected, given
-    if unit and given_unit and unit != given_unit:
-        return False
-    candidates = [given_value]
-    if (unit == "%") != (given_unit == "%"):
-        candidates.append(given_value / 100 if given_unit == "%" else given_value * 100)
-    return any(abs(candidate - value) <= tolerance for candidate in candidates)
