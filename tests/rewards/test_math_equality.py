@@ -98,6 +98,7 @@ max at $x=1/2$ | \text{Max at } x=0.5
 12 | 12个苹果
 ACD | \text{ACD}
 2 m g | 2mg
+\frac{7}{2} | 3\frac{1}{2}, 3.5
 Yes | \text{Yes.}
 Amy | \text{amy}
 x = 3 | 3 = x
@@ -118,6 +119,8 @@ UNEQUAL = r"""
 5 | 5 \text{ thousandths}
 5 | 5 \text{ millions}
 5 | 5k
+5 | 5, 5.1
+5 | x=5, y=5
 5 | \text{not}: 5
 2e-1 | 2e-2
 5 | 5个以上

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from outrider.rewards.math_reading import read
-from outrider.rewards.math_tokens import Token, tokenize
+from outrider.rewards.math_tokens import Token, spelled, split, tokenize
 from outrider.rewards.math_values import (
     Bracketed,
     Clock,
@@ -41,6 +41,8 @@ def equivalent(reference: str, answer: str) -> bool:
         case Quantity(a), Quantity(b, unit) if allowed and not b.is_Matrix and b.is_number:
             candidates = [b, b / 100] if unit == PERCENT else [b]
             return any(abs(a - each) <= sympy.Rational(allowed) for each in candidates)
+        case Quantity(), Listing(items, "," | "or") if _restated(answer, items):
+            return all(same(expected, item) for item in items)
     references = dict.fromkeys([expected, _reread(reference, given)])
     answers = dict.fromkeys([given, _reread(answer, expected)])
     return any(same(a, b) for a in references for b in answers)
@@ -66,6 +68,12 @@ def error_class(answer: str) -> str | None:
 @lru_cache(maxsize=1024)
 def _value(text: str) -> Value:
     return read(tokenize(text))
+
+
+def _restated(answer: str, items: tuple[Value, ...]) -> bool:
+    """Return whether a list could be one number in several notations, as `1/2 or 0.5` is."""
+    spellings = set(map(spelled, split(tokenize(answer), [",", "or"])[0]))
+    return len(spellings) == len(items) and all(isinstance(item, Quantity) for item in items)
 
 
 def _reread(text: str, other: Value) -> Value:
@@ -114,8 +122,8 @@ def same(expected: Value, given: Value) -> bool:
             factor = b[0] / a[0]
             scaled = [term * factor for term in a]
             return bool(factor.is_positive) and all(map(same_expression, scaled, b))
-        case Text(a), Text(b):
-            return _in_order(a, b)
+        case Text(), Text():
+            return _in_order(expected.pieces, given.pieces)
         case Quantity(), Text((Quantity() as amount, "increase" | "gain" | "profit" | "more")):
             return same(expected, amount)  # the word says only that the number is positive
         case Clock(), Clock():

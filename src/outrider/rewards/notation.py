@@ -45,6 +45,7 @@ NOT_UNITS = re.compile(
 )
 VULGAR_FRACTION = re.compile(r"[¼-¾⅐-⅞]")
 SPACED_DIGITS = re.compile(r"-?\d{1,3}(?: \d{3})+")
+WORD = re.compile(r"[A-Za-z][a-z]{3,}|(?i:yes|no|true|false)")
 PLAIN_NUMBER = re.compile(
     r"[-+]?(?:[\d.]+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d+/\d+|\\frac\{\d+\}\{\d+\})"
 )
@@ -97,7 +98,7 @@ def number_class(value: Fraction) -> str:
 
 def plainly_equal(reference: str, answer: str) -> bool | None:
     """Return whether two tidied answers are equal, or None if they must be parsed to tell."""
-    if reference == answer:
+    if reference == answer or (reference.lower() == answer.lower() and WORD.fullmatch(reference)):
         return True
     if not (PLAIN_NUMBER.fullmatch(reference) and PLAIN_NUMBER.fullmatch(answer)):
         return None
