@@ -83,6 +83,7 @@ def test_every_row_is_read_and_reads_back(tmp_path, name, domain, answers):
         ("A. x B. y C z D. w", ()),
         ("A. x B. y B. z C. w", ()),
         ("red, green, blue", ()),
+        ("A. x " + "".join(f"{c}. y {c}. z " for c in "BCDEFGHIJKLMNOPQRSTUVWXY") + "Z.", ()),
     ],
 )
 def test_a_string_is_split_only_where_there_is_one_way(text, options):
@@ -97,6 +98,7 @@ def test_a_string_is_split_only_where_there_is_one_way(text, options):
         {"choices": [{"label": "1", "text": "2"}, {"label": "2", "text": "1"}], "answer": "2"},
         {"options": {"1": "2", "2": "1"}, "answer": "2"},
         {"options": ["1. 2", "2. 1"], "answer": "2"},
+        {"options": "A) 2\nB) 1", "answer": "B) 1"},
         {"option1": "2", "option2": "1", "answer": "2"},
     ],
 )

@@ -62,6 +62,9 @@ def _label(text: str, letter: str) -> str:
 
 
 def _by_letter(answer: str, options: Options) -> int | None:
+    for index, (letter, text) in enumerate(zip(ascii_uppercase, options, strict=False)):
+        if answer.endswith(text) and _label(answer, letter) == answer[: -len(text)].strip() != "":
+            return index  # such as `B) 6`
     letter = answer.strip("(). ").upper()
     return ascii_uppercase.find(letter) if len(letter) == 1 else None
 

@@ -1,8 +1,7 @@
 """Splitting a text that lists options, such as `A) 4 B) 6 C) 7`, into those options."""
 
 import re
-from collections.abc import Iterator
-from itertools import islice
+from functools import cache
 from string import ascii_lowercase, ascii_uppercase
 
 NUMBERS = tuple(map(str, range(1, 27)))
@@ -64,7 +63,7 @@ def _split(text: str, labels: tuple[str, ...], whole: bool) -> tuple[str, ...]:
             count = next((n for n, label in enumerate(labels) if label not in later), len(labels))
             if count <= most:
                 continue
-            splits = list(islice(_splits(text, marks[start:], labels[1:count]), 2))
+            splits = _splits(text, marks[start:], labels[:count])
             # A label past a gap means that one was missed, and its option joined to another.
             has_gap = count + 1 < len(labels) and labels[count + 1] in later
             if splits:
@@ -72,16 +71,22 @@ def _split(text: str, labels: tuple[str, ...], whole: bool) -> tuple[str, ...]:
     return best
 
 
-def _splits(text: str, marks: Marks, labels: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yield each way to split the text from the first mark on at `labels`, with no part empty."""
-    start = marks[0][2]
-    if not labels:
-        if last := _trimmed(text[start:]):
-            yield (last,)
-        return
-    for index, (label, end, _) in enumerate(marks[1:], 1):
-        if label == labels[0] and (option := _trimmed(text[start:end])):
-            yield from ((option, *rest) for rest in _splits(text, marks[index:], labels[1:]))
+def _splits(text: str, marks: Marks, labels: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return up to two ways to split the text at `labels`, from the first mark on."""
+
+    @cache
+    def ways(index: int, done: int) -> list[tuple[str, ...]]:
+        start = marks[index][2]
+        if done == len(labels):
+            return [(last,)] if (last := _trimmed(text[start:])) else []
+        return [
+            (option, *rest)
+            for later, (label, end, _) in enumerate(marks[index + 1 :], index + 1)
+            if label == labels[done] and (option := _trimmed(text[start:end]))
+            for rest in ways(later, done + 1)
+        ][:2]
+
+    return ways(0, 1)
 
 
 def _trimmed(option: str) -> str:
