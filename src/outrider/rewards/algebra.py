@@ -42,7 +42,8 @@ def equivalent(reference: str, answer: str) -> bool:
             candidates = [b, b / 100] if unit == PERCENT else [b]
             return any(abs(a - each) <= sympy.Rational(allowed) for each in candidates)
         case Quantity(), Listing(items, "," | "or") if _restated(answer, items):
-            return all(same(expected, item) for item in items)
+            if all(same(expected, item) for item in items):
+                return True
     references = dict.fromkeys([expected, _reread(reference, given)])
     answers = dict.fromkeys([given, _reread(answer, expected)])
     return any(same(a, b) for a in references for b in answers)
