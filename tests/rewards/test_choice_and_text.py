@@ -1,6 +1,8 @@
 import pytest
 from grading import graded
 
+from outrider.rewards.choice import chosen_letter
+
 QUESTION = {"question": "Which?", "options": ["12", "A bird", "1/2", "Paris"], "answer": "C"}
 
 
@@ -42,3 +44,17 @@ def test_a_listed_answer_needs_any_or_all_as_told():
     row, responses = {"question": "Roots?", "answer": ["2", "3"]}, ["\\boxed{3}", "\\boxed{3, 2}"]
     assert [v == "correct" for v in graded(row, responses, answer_form="any")] == [True, False]
     assert [v == "correct" for v in graded(row, responses, answer_form="all")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("answer", "options", "letter"),
+    [
+        ("7 km", ["7 cm", "7 km"], "B"),
+        ("7.0 km", ["7 cm", "7 km"], "B"),
+        ("7", ["7 cm", "7 km"], None),
+        ("7 km", ["7 cm", "8 cm"], None),
+        ("7", ["7 cm", "8 cm"], "A"),
+    ],
+)
+def test_an_option_is_not_named_by_its_number_in_another_unit(answer, options, letter):
+    assert chosen_letter(answer, options) == letter

@@ -1,6 +1,7 @@
 """What format version 1 stored still opens and resumes. tests/stored/ says how it was made."""
 
 import json
+import re
 import shutil
 import tarfile
 import tomllib
@@ -12,6 +13,7 @@ from folders import rows_of, snapshot
 
 import outrider
 from outrider.cli.commands import COMMANDS
+from outrider.rewards.combined import REVISION
 from outrider.study.runner import JobRunner
 
 ARCHIVE = Path(__file__).parents[1] / "stored" / "format-1.tar.gz"
@@ -89,3 +91,15 @@ def test_a_repertoire_trains_and_is_certified_again(runs, train):
     run = train(model="model", method="psra", psra={"repertoire": runs / "repertoire"})
     assert list(run.metrics[0]["psra/arms"].values()) == ["", "use a", "use b"]
     assert len(outrider.find_strategies(out=runs / "repertoire", resume=True).candidates) == 2
+
+
+def test_verdicts_of_an_older_verifier_are_not_mixed_with_new_ones(runs):
+    # The run now looks as if the math verifier had given its stored verdicts.
+    for file in runs / "default/config.toml", runs / "default/evals.jsonl":
+        file.write_text(re.sub(r'"(rewards.py:)?digits"', '"math"', file.read_text()))
+    config = runs / "default/config.toml"
+    config.write_text(f'instruction = ""\n{config.read_text()}')  # the prompts stay as they were
+    assert rows_of(runs / "default/evals.jsonl")[0]["avg"] > 0.3
+    run = outrider.train(out=runs / "default", resume=True, steps=3)
+    assert {each.protocol["verifier_revision"] for each in run.evaluations} == {REVISION}
+    assert run.evaluations[0].avg < 0.1

@@ -45,9 +45,22 @@ def chosen_letter(answer: str, options: Sequence[str]) -> str | None:
 
 
 def _letters_with_text(text: str, options: Sequence[str]) -> list[str]:
-    value = canonical(text)
-    pairs = zip(ascii_uppercase, options, strict=False)
-    return [letter for letter, option in pairs if canonical(plain_text(option)) == value]
+    """Return the letters of the one option, which may be listed twice, that has this text."""
+    texts = dict(zip(ascii_uppercase, map(plain_text, options), strict=False))
+    if exact := [letter for letter, option in texts.items() if option == text]:
+        return exact
+    # `canonical` drops units, so the words are compared too, unless one side has none.
+    value, words = canonical(text), _words(text)
+    named = [
+        letter
+        for letter, option in texts.items()
+        if canonical(option) == value and (not words or _words(option) in (words, []))
+    ]
+    return named if len({texts[letter] for letter in named}) == 1 else []
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"\\[a-z]+", " ", text))
 
 
 class ChoiceVerifier(BuiltIn):

@@ -48,7 +48,7 @@ NAME = re.compile(
 )
 DENIAL = re.compile(r"\b(?:not?|never|wrong|incorrect|except)\b|[不非]", re.I)
 CLOCK = re.compile(r"(\d\d?)(?: : ([0-5]\d))? ([ap]) ?m", re.I)
-SAYINGS = {
+SAYINGS: dict[str, Value] = {
     "no solution": Listing((), "set"),
     "no solutions": Listing((), "set"),
     "empty set": Listing((), "set"),

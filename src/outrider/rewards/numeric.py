@@ -67,7 +67,8 @@ def _at(value: Any, point: dict[Any, Any]) -> Any:
 
 def _vanishes(difference: Any, point: dict[Any, Any]) -> bool:
     terms = [_at(term, point) for term in sympy.Add.make_args(difference)]
-    sizes = [abs(each).evalf(DIGITS) for each in (sum(terms), *terms)]
+    total: Any = sum(terms)
+    sizes = [abs(each).evalf(DIGITS) for each in (total, *terms)]
     if not all(size.is_Number and size.is_finite for size in sizes):
         return False
     return bool(sizes[0] <= NEGLIGIBLE * max(sizes[1:]))

@@ -62,8 +62,11 @@ def upgraded_evaluation(row: dict[str, Any]) -> dict[str, Any]:
     """Return a row of evals.jsonl in the current format, which has `caveats`."""
     if "caveats" in row:
         return row
-    guessed = row["protocol"].get("reward", ["auto"])[0] not in BUILT_IN_REWARDS
-    return row | {"caveats": [OLD_RULE] if guessed else []}
+    protocol = row["protocol"]
+    if any(reward in BUILT_IN_REWARDS for reward in protocol.get("reward", [])):
+        protocol = protocol | {"verifier_revision": 1}
+    guessed = protocol.get("reward", ["auto"])[0] not in BUILT_IN_REWARDS
+    return row | {"protocol": protocol, "caveats": [OLD_RULE] if guessed else []}
 
 
 def _old_files(source: str, split: str) -> list[str]:

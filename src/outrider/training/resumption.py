@@ -55,6 +55,11 @@ class Resumption:
             self.inputs, edits = distributed.once(self._check_inputs)(earlier, needs_base)
             self.changes += [{"setting": "inputs.edited", "from": None, "to": e} for e in edits]
             self.regrades = bool(edits) or self.inputs.grading != earlier.grading
+        elif self.checkpoint and self.progress.step < config.steps:
+            # A run of format 1 has no inputs. Its new evaluations must not meet older verdicts.
+            revision = runtime.rewards.conditions.get("verifier_revision")
+            stored = (each.protocol.get("verifier_revision") for each in folder.evaluations())
+            self.regrades |= any(each not in (None, revision) for each in stored)
 
     def close(self) -> None:
         """Record that what the user's parts did to their own state in this run is not an edit."""
