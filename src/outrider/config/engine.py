@@ -33,7 +33,7 @@ class EngineConfig(Settings):
 
     may_change = {
         *("device", "precision", "sampler", "fast_path", "cache_tokens", "concurrent_rollouts"),
-        *("rank_timeout", "vllm"),
+        *("rank_timeout", "vllm", "compile"),
     }
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -44,7 +44,10 @@ class EngineConfig(Settings):
     sampler: Literal["built-in", "vllm"] = "built-in"
     """The inference engine that generates the responses."""
     fast_path: bool = True
-    """Use the fast sampler and learner for the model families that they support."""
+    """Use the fast sampler and learner if the model passes their check."""
+    compile: bool | None = None
+    """Compile the model's layers with torch.compile. By default this is on if the run is long
+    enough to gain by it."""
     cache_tokens: Annotated[int, Field(gt=0, le=1 << 27)] | None = None
     """The size of the sampler's KV cache, in tokens. By default it is sized from free memory."""
     concurrent_rollouts: Count = 512

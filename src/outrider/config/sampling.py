@@ -60,6 +60,6 @@ else:
         "EvalSampling",
         "Evaluation during training",
         "eval_",
-        {"temperature", "max_new_tokens"},
+        {"temperature", "max_new_tokens", "stop"},
         "The default is the training value.",
     )

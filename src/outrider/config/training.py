@@ -23,8 +23,10 @@ from outrider.config.fields import (
     OneOrMore,
     Settings,
     Share,
+    Texts,
+    TopP,
 )
-from outrider.config.sampling import EvalSampling
+from outrider.config.sampling import EvalSampling, SamplingParams
 
 
 class LossConfig(Settings):
@@ -209,6 +211,12 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
     """The number of rollouts per problem, before a method adds more (TRL's num_generations)."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature. The learner applies it to its log-probs too."""
+    top_p: TopP = 1.0
+    """Nucleus sampling: sample from the likeliest tokens whose probabilities sum to this."""
+    top_k: NonNegativeInt = 0
+    """Sample from only this many of the likeliest tokens. 0 allows all tokens."""
+    stop: Texts = []
+    """Stop strings, which end a response. The rewards do not see them, and they are trained on."""
     lora: LoraConfig = LoraConfig()
     lr: Annotated[float, Field(gt=0, le=1e30)] | None = Field(None, validate_default=True)
     """The learning rate. The default is 1e-6, or 1e-5 with LoRA."""
@@ -252,6 +260,12 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
             if value is not None and not self.eval_data:
                 raise ValueError(f"--{name} needs --eval-data")
         return self
+
+    @property
+    def sampling(self) -> SamplingParams:
+        """How the rollouts of training are sampled."""
+        names = {"max_new_tokens", "temperature", "top_p", "top_k", "stop"}
+        return SamplingParams(**self.model_dump(include=names))
 
     def uses(self, part: str) -> bool:
         """Whether the method includes the part with this name."""

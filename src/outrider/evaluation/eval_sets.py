@@ -54,7 +54,7 @@ class EvalSet:
 def training_sets(config: TrainConfig) -> list[EvalSet]:
     """Read the sets that a training run evaluates, from `--eval-data`."""
     defaults = {name: getattr(config, f"eval_{name}") for name in SamplingParams.model_fields}
-    for name in "temperature", "max_new_tokens":
+    for name in "temperature", "max_new_tokens", "stop":
         defaults[name] = getattr(config, name) if defaults[name] is None else defaults[name]
     return _read(config.eval_data, config, [SamplingParams(**defaults)])
 

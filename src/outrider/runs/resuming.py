@@ -8,7 +8,7 @@ from outrider.config.engine import RunConfig
 from outrider.config.grading import GradingConfig
 from outrider.config.secrets import masked
 from outrider.config.training import TrainConfig
-from outrider.config.values import SOURCES, Values, changeable, flag, flatten
+from outrider.config.values import SOURCES, Values, changeable, flag, flatten, setting_paths
 from outrider.errors import InputError
 from outrider.runs.inputs import INPUTS_FILE
 from outrider.runs.settings import plain_values
@@ -30,7 +30,7 @@ def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
             free |= {"model"}  # format version 1 kept no fingerprint, and the model has moved
     else:  # stored responses are graded again
         free |= {*GradingConfig.model_fields, "base_model"}
-    old, new = _comparable(stored), _comparable(plain_values(config))
+    old, new = _old_and_new(stored, config)
     for key in sorted(old.keys() | new.keys()):
         adds_samples = isinstance(config, EvalConfig) and key.rpartition(".")[2] == "samples"
         if old.get(key) != new.get(key) and not (_is_among(key, free) or adds_samples):
@@ -42,12 +42,21 @@ def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
 
 def changed_settings(stored: Values, config: TrainConfig) -> list[dict[str, Any]]:
     """Return a row with the old and new value of each changeable setting that differs."""
-    old, new = _comparable(stored), _comparable(plain_values(config))
+    old, new = _old_and_new(stored, config)
     return [
         {"setting": key, "from": old.get(key), "to": new.get(key)}
         for key in sorted((old.keys() | new.keys()) - {"out", "quiet"})
         if _is_among(key, changeable(type(config))) and old.get(key) != new.get(key)
     ]
+
+
+def _old_and_new(stored: Values, config: RunConfig) -> tuple[Values, Values]:
+    """Return both sets of settings, flat. One that is newer than the folder had its default."""
+    old, new = _comparable(stored), _comparable(plain_values(config))
+    fields = setting_paths(type(config))
+    for key in (new.keys() & fields.keys()) - old.keys():
+        old[key] = fields[key].default
+    return old, new
 
 
 def _is_among(key: str, names: set[str]) -> bool:

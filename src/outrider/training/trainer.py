@@ -10,7 +10,6 @@ from typing import Any
 from outrider import console, distributed
 from outrider.algorithms.context import MethodContext
 from outrider.algorithms.part import Step
-from outrider.config.sampling import SamplingParams
 from outrider.config.training import TrainConfig
 from outrider.data.order import ProblemOrder
 from outrider.models.memory import MemoryModel, least_free_bytes
@@ -61,9 +60,7 @@ class Trainer:
         self.learner = Learner(self.policy, self.config, self.method.objective, self.reference)
         if start.checkpoint:
             self.learner.optimizer.load(start.checkpoint)
-        self.params = SamplingParams(
-            temperature=config.temperature, max_new_tokens=config.max_new_tokens
-        )
+        self.params = config.sampling
         self.context = MethodContext(self.runtime, base, folder, self.params)
 
     def train_step(self) -> tuple[Metrics, list[Group]]:
