@@ -208,6 +208,7 @@ class Batch:
 
     groups: list[list[TrainingSample]]
     divisor: float
+    minibatches: int | None = None  # if a method sets it, it replaces --minibatches in this step
 
 
 def surprisals(error_classes: Sequence[Hashable]) -> Floats:
