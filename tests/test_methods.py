@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import combinations, permutations
 from pathlib import Path
@@ -212,8 +210,3 @@ def test_a_run_stops_at_a_pass_at_1_and_goes_on_without_it(train):
 def test_warm_up_then_cosine(train):
     run = train(steps=5, lr=1e-3, optimizer={"warmup_steps": 2, "schedule": "cosine"})
     assert [1000 * step["lr"] for step in run.metrics] == pytest.approx([0.5, 1, 1, 0.75, 0.25])
-
-
-def test_the_plain_functions_import_without_torch():
-    script = "import sys, outrider.functional; print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

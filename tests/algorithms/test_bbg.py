@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tiny import group_of, make_method
 
-from outrider.algorithms.bbg import boundary_utility, gate_weights
+from outrider.functional import boundary_utility, gate_weights
 
 
 def solved(correct, n):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from outrider.algorithms.dars import extra_rollouts
+from outrider.functional import extra_rollouts
 
 
 @pytest.mark.parametrize(

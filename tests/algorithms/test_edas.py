@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tiny import group_of, make_method
 
-from outrider.algorithms.edas import shape_advantages
+from outrider.functional import shape_advantages
 
 
 @pytest.mark.parametrize(

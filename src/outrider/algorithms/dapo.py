@@ -3,12 +3,12 @@
 import math
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 from pydantic import Field
 
 from outrider.algorithms.part import Part, Step
 from outrider.config.fields import Share
 from outrider.config.training import TrainConfig
+from outrider.functional import length_penalty
 from outrider.report.methods import Panels
 from outrider.types import Floats, Group, Request
 
@@ -52,7 +52,5 @@ class Dapo(Part):
         return mixed[:wanted]
 
     def rewards(self, group: Group) -> Floats:
-        if not self.penalty_zone:
-            return group.rewards
-        room = self._max_new_tokens - np.array([rollout.length for rollout in group.rollouts])
-        return group.rewards - np.maximum(0, 1 - room / (self.penalty_zone * self._max_new_tokens))
+        lengths = [rollout.length for rollout in group.rollouts]
+        return group.rewards - length_penalty(lengths, self._max_new_tokens, self.penalty_zone)

@@ -4,33 +4,18 @@ A group's total |A| is N·S(a), which peaks at accuracy a = 1/2. DARS gives hard
 rollouts, until their total reaches a target.
 """
 
-import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
+
+from pydantic import PrivateAttr
 
 from outrider.algorithms.estimators import DrGrpo, Grpo
 from outrider.algorithms.part import Part, Step
 from outrider.config.fields import Count
 from outrider.config.training import TrainConfig
 from outrider.errors import InputError
+from outrider.functional.allocation import Schedule, extra_rollouts
 from outrider.report.methods import COVERAGE, UNSOLVED_PROBLEMS, Panels
-from outrider.types import Group, Request
-
-Schedule = Literal["et", "hw", "fixed"]
-
-
-def extra_rollouts(
-    correct: int, n: int, schedule: Schedule = "hw", cap: int = 64, std: bool = False
-) -> int:
-    """Return how many rollouts to add to a problem with `correct` successes in `n` rollouts."""
-    room, a = max(0, cap - n), (correct or 0.5) / n
-    if schedule == "fixed":
-        return room
-    if a >= 0.5:
-        return 0
-    per_rollout, peak = (2 * math.sqrt(a * (1 - a)), n) if std else (2 * a * (1 - a), n / 2)
-    target = {"et": peak, "hw": 2 * (1 - a) * peak}[schedule]
-    # Exact whole numbers are common, and float noise must not round them up.
-    return min(math.ceil(round(target / per_rollout - n, 9)), room)
+from outrider.types import Group, Metrics, Request
 
 
 class Dars(Part):
@@ -52,8 +37,15 @@ class Dars(Part):
     helps_with: ClassVar[tuple[str, ...]] = (UNSOLVED_PROBLEMS, COVERAGE)
     drops_unmixed: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
-        "DARS: depth": ("rollouts per problem", {"rollouts_per_prompt": "mean"})
+        "DARS: depth": ("rollouts per problem", {"rollouts_per_prompt": "mean"}),
+        "DARS: all-wrong problems that the second round rescues": (
+            "share",
+            {"dars/rescued": "rescued"},
+        ),
     }
+
+    _retried: list[Group] = PrivateAttr(default_factory=list)
+    """The step's groups that were all wrong after the first round, and got a second."""
 
     def prepare(self, config: TrainConfig) -> None:
         self.cap = self.cap or (64 if self.schedule == "hw" else 32)
@@ -73,11 +65,20 @@ class Dars(Part):
             if not group.rollouts:
                 return 0
             usable = cap - len(group.unscored)
-            return extra_rollouts(
+            extra = extra_rollouts(
                 group.successes, len(group), self.schedule, usable, bool(self.std)
             )
+            if extra and not group.successes:
+                self._retried.append(group)
+            return extra
 
         return step.rollouts.sample([Request(p, step.group_size) for p in step.problems], more)
 
     def estimator(self) -> Part:
         return Grpo() if self.std else DrGrpo()
+
+    def finish_step(self, groups: list[Group]) -> Metrics:
+        """Return how many all-wrong groups got a second round, and the share that it solved."""
+        retried, self._retried = self._retried, []
+        solved = sum(group.successes > 0 for group in retried)
+        return {"retried": len(retried), "rescued": solved / len(retried) if retried else None}

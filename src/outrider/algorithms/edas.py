@@ -3,42 +3,23 @@
 A wrong rollout is punished more the more of its group made the same mistake.
 """
 
-import math
-from collections.abc import Hashable, Sequence
 from typing import ClassVar
 
-import numpy as np
-from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat
 
 from outrider.algorithms.part import Part
 from outrider.config.training import TrainConfig
+from outrider.functional import edas_branch, shape_advantages
 from outrider.report.methods import Panels
-from outrider.types import Floats, Group, Metrics, surprisals
+from outrider.types import Floats, Group, Metrics
 
-
-def shape_advantages(
-    advantages: ArrayLike,
-    correct: ArrayLike,
-    error_classes: Sequence[Hashable],
-    alpha: float = 0.4,
-    beta: float = 0.2,
-    kappa: float = 2.0,
-) -> Floats:
-    """Return one group's advantages after EDAS. Correct rollouts' error classes are ignored."""
-    shaped = np.array(advantages, dtype=float)
-    wrong = np.flatnonzero(np.logical_not(correct))
-    if len(wrong) <= 1:
-        return shaped
-    scale = np.abs(shaped[wrong]).mean()
-    surprisal = surprisals([error_classes[i] for i in wrong.tolist()])
-    if surprisal.any():
-        delta = alpha * scale * (surprisal - surprisal.mean()) / math.log(len(wrong))
-    else:
-        delta = np.full(len(wrong), -beta * scale)
-    limit = np.abs(shaped[wrong]) / kappa
-    shaped[wrong] += delta.clip(-limit, limit)
-    return shaped
+BRANCHES = {
+    "few_errors": "at most one error: unchanged",
+    "same_error": "one repeated error: penalised",
+    "diverse_errors": "different errors: reweighted",
+    "no_classes": "no error classes: unchanged",
+}
+"""The cases of EDAS, by their names in the metrics."""
 
 
 class Edas(Part):
@@ -53,7 +34,8 @@ class Edas(Part):
 
     needs_verdicts: ClassVar[bool] = True
     panels: ClassVar[Panels] = {
-        "EDAS: groups stuck on one error": ("share", {"stuck_on_one_error": "stuck"})
+        "EDAS: groups stuck on one error": ("share", {"stuck_on_one_error": "stuck"}),
+        "EDAS: groups in each branch": ("share", {f"edas/{k}": v for k, v in BRANCHES.items()}),
     }
 
     _saw_errors: bool = False
@@ -73,10 +55,11 @@ class Edas(Part):
         )
 
     def finish_step(self, groups: list[Group]) -> Metrics:
-        """Note whether any wrong rollout has had an error class."""
+        """Return the share of groups in each branch, and note whether errors have had classes."""
         self._saw_errors |= any(not group.successes for group in groups)
         self._saw_classes |= any(group.error_classes for group in groups)
-        return {}
+        taken = list(map(_branch, groups))
+        return {name: taken.count(name) / len(taken) if taken else None for name in BRANCHES}
 
     def warning(self) -> str | None:
         """Warn if there have been all-wrong groups, but no rollout has had an error class."""
@@ -86,3 +69,9 @@ class Edas(Part):
             "edas has nothing to shape, as no wrong rollout has an error class. "
             "Return `error_class` from --reward."
         )
+
+
+def _branch(group: Group) -> str:
+    if len(group) - group.successes > 1 and not group.error_classes:
+        return "no_classes"
+    return edas_branch(group.error_classes)

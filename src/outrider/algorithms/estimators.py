@@ -1,62 +1,27 @@
-"""Advantage estimators. r is a rollout's reward and m the mean of its group."""
+"""Advantage estimators. Their formulas are in `outrider.functional`."""
 
-from math import comb, sqrt
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import NonNegativeFloat
 
+from outrider import functional
 from outrider.algorithms.part import Part
 from outrider.config.fields import Count, Share
 from outrider.config.training import TrainConfig
 from outrider.errors import InputError
 from outrider.types import Floats, Group, Metrics, is_binary
 
-EPSILON = 1e-6
 BY_TOKEN = {"loss": {"average": "token"}}
 """Average the loss over tokens. A mean per sequence would shrink the penalty on each token of a
 long wrong response, and so reward rambling."""
-
-
-def centred(rewards: Floats) -> Floats:
-    """Return the rewards minus their mean, and exactly 0 if they are all equal."""
-    # The mean of equal floats can differ from them in the last bit, and scaling would blow that up.
-    return rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(rewards))
-
-
-def relative(rewards: Floats) -> Floats:
-    """Return the centred rewards over their mean above the minimum: MaxRL's (r − m) / m."""
-    return centred(rewards) / ((rewards - rewards.min()).mean() + EPSILON)
-
-
-def graded_maxrl(rewards: Floats, correct: NDArray[np.bool_]) -> Floats:
-    """MaxRL's advantages for rewards of any size: A = w·(r − b).
-
-    A rollout's weight w and baseline b depend on the other rollouts of its group alone. The
-    expected update to a problem is therefore a positive multiple of the gradient of its mean
-    reward. With j of the others correct, w = n/(j + 1), and b mixes their mean correct and mean
-    wrong reward in the shares 1/w and 1 − 1/w. With none correct, w = n − 1 and b is their mean.
-    """
-    n = len(rewards)
-    if not np.ptp(rewards):
-        return np.zeros(n)
-    rewards = rewards - rewards.min()  # so that large rewards which nearly tie lose no digits
-    others_right = correct.sum() - correct
-    others_wrong = n - 1 - others_right
-    mean_right = (rewards[correct].sum() - rewards * correct) / np.maximum(others_right, 1)
-    mean_wrong = (rewards[~correct].sum() - rewards * ~correct) / np.maximum(others_wrong, 1)
-    share = np.where(others_right > 0, (others_right + 1) / n, 0)
-    weights = np.where(others_right > 0, n / (others_right + 1), n - 1)
-    return weights * (rewards - share * mean_right - (1 - share) * mean_wrong)
 
 
 class Grpo(Part):
     """GRPO: the advantage is (reward − the group's mean) / the group's std."""
 
     def advantages(self, group: Group) -> Floats:
-        std = group.rewards.std(ddof=1) if len(group) > 1 else 0
-        return centred(group.rewards) / (std + EPSILON)
+        return functional.grpo_advantages(group.rewards)
 
 
 class DrGrpo(Part):
@@ -65,14 +30,14 @@ class DrGrpo(Part):
     defaults: ClassVar[dict[str, Any]] = {"loss": {"average": "max-length"}}
 
     def advantages(self, group: Group) -> Floats:
-        return centred(group.rewards)
+        return functional.dr_grpo_advantages(group.rewards)
 
 
 class Rloo(Part):
     """RLOO: the reward minus the mean of the group's other rollouts."""
 
     def advantages(self, group: Group) -> Floats:
-        return centred(group.rewards) * len(group) / max(len(group) - 1, 1)
+        return functional.rloo_advantages(group.rewards)
 
 
 class Reinforce(Part):
@@ -84,12 +49,11 @@ class Reinforce(Part):
     _baseline: float = 0.0
 
     def advantages(self, group: Group) -> Floats:
-        return 2 * group.rewards - 1 - self._baseline
+        return functional.reinforce_advantages(group.rewards, self._baseline)
 
     def finish_step(self, groups: list[Group]) -> Metrics:
-        if groups:
-            mean = float(np.mean([2 * group.rewards.mean() - 1 for group in groups]))
-            self._baseline = self.decay * self._baseline + (1 - self.decay) * mean
+        rewards = (group.rewards for group in groups)
+        self._baseline = functional.reinforce_baseline(self._baseline, rewards, self.decay)
         return self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,7 +73,7 @@ class WReinforce(Part):
     needs_verdicts: ClassVar[bool] = True
 
     def advantages(self, group: Group) -> Floats:
-        return np.where(group.correct, self.positive, -1.0)
+        return functional.w_reinforce_advantages(group.correct, self.positive)
 
 
 class MaxRl(Part):
@@ -119,7 +83,7 @@ class MaxRl(Part):
     needs_verdicts: ClassVar[bool] = True
 
     def advantages(self, group: Group) -> Floats:
-        return relative(group.correct.astype(float))
+        return functional.maxrl_advantages(group.correct)
 
 
 class GradedMaxRl(Part):
@@ -137,8 +101,10 @@ class GradedMaxRl(Part):
         if is_binary(self._seen):
             self._seen |= set(np.unique(rewards)[:3].tolist())
         if is_binary(self._seen):
-            return relative(rewards)
-        return graded_maxrl(rewards, group.correct) if group.has_verdicts else centred(rewards)
+            return functional.binary_maxrl_advantages(rewards)
+        if group.has_verdicts:
+            return functional.graded_maxrl_advantages(rewards, group.correct)
+        return functional.dr_grpo_advantages(rewards)
 
     def state_dict(self) -> dict[str, Any]:
         return {"seen": sorted(self._seen)}
@@ -162,10 +128,4 @@ class PassAtK(Part):
             )
 
     def advantages(self, group: Group) -> Floats:
-        n, wrong, k = len(group), len(group) - group.successes, self.k
-        if not group.mixed or n < k:
-            return np.zeros(n)
-        miss = comb(wrong, k) / comb(n, k)
-        miss_given_one_wrong = comb(wrong - 1, k - 1) / comb(n - 1, k - 1)
-        std = sqrt(miss * (1 - miss)) + EPSILON
-        return np.where(group.correct, miss, miss - miss_given_one_wrong) / std
+        return functional.pass_at_k_advantages(group.correct, self.k)
