@@ -22,6 +22,20 @@ SET_WORDS = re.compile(
     r"\b(?:roots|zeros|solutions|solve|set|factors|divisors|(?:find|list) all|all \w* ?values)\b",
     re.I,
 )
+ALL_VALUES = re.compile(r"\b(?:roots|zeros|(?:find|list|determine|what are) all)\b", re.I)
+SEVERAL_UNKNOWNS = re.compile(
+    r"\((?:b|2|ii)\)|\b(?:b|2|ii)\) |\?.*\?|\b(?:and|then|also|systems?|pairs?|triples?)\b",
+    re.I | re.S,
+)
+
+
+def asks_for_a_set(question: str) -> bool:
+    """Whether a question asks for all values of one unknown, so that their order cannot matter."""
+    if SEVERAL_UNKNOWNS.search(question):
+        return False
+    if ANY_ORDER.search(question):
+        return True
+    return bool(ALL_VALUES.search(question)) and not ORDER_WORDS.search(question)
 
 
 def members_of(value: Any) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from outrider import fingerprints
-from outrider.data.column_mapping import RawExample, text_of
+from outrider.data.column_mapping import RawExample
 from outrider.data.files import Row
+from outrider.data.messages import text_of
 from outrider.data.overlap import Index
 from outrider.errors import InputError
 from outrider.types import Messages

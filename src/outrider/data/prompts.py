@@ -89,6 +89,13 @@ class PromptBuilder:
         if self.tokenizer and (written := self._as_written(example, messages, variables)):
             return written
         text = self.render_messages(messages, **variables)
+        if self.tokenizer and any(message.get("tool_calls") for message in messages):
+            bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
+            if text == self.render_messages(bare, **variables):
+                raise InputError(
+                    f"{example.source}, row {example.number} has tool calls in its chat, and the "
+                    f"model has no chat template that shows them."
+                )
         has_tools = self.tokenizer and variables.pop("tools", None)
         if has_tools and text == self.render_messages(messages, **variables):
             raise InputError(

@@ -42,8 +42,8 @@ def reference_of(value: Any) -> str | None:
     text = str(value).strip()
     if text.isdigit():
         return text
-    if "\\" in text and (found := boxes(text.rpartition("</think>")[2]) or boxes(text)[-1:]):
-        text = ", ".join(_without_restatement([box.content for box in found]))
+    if results := boxed_results(text):
+        text = ", ".join(results)
     elif "####" in text:
         text = text.rpartition("####")[2].strip()
     elif "\n" in text or len(text) > 40:
@@ -51,10 +51,21 @@ def reference_of(value: Any) -> str | None:
     return None if text.lower() in PLACEHOLDERS else text
 
 
+def boxed_results(solution: Any) -> list[str]:
+    """Return the boxed results of the solution in a cell, without reasoning or restatement."""
+    solution = solution[0] if isinstance(solution, list) and len(solution) == 1 else solution
+    if not (isinstance(solution, str) and "\\" in solution):
+        return []
+    found = boxes(solution.rpartition("</think>")[2]) or boxes(solution)[-1:]
+    return _without_restatement([box.content for box in found])
+
+
 def _without_restatement(results: list[str]) -> list[str]:
     """Return the results once, if a solution gives all of them again as its summary."""
     if len(results) < 2:
         return results
+    # Solutions from the AoPS wiki write a result as \textbf{(113)} too.
+    results = [re.sub(r"^\\textbf\{\((\d+)\) *\}$", r"\1", each) for each in results]
     values = [(canonical(each), labels_in(each)) for each in results]
     for count in range(1, len(results)):
         if values == values[:count] * (len(values) // count):

@@ -10,11 +10,12 @@ from outrider import fingerprints
 from outrider.config.grading import ResponsesConfig
 from outrider.data import code_tasks, columns, lm_eval
 from outrider.data.chat_markup import thinking_of
-from outrider.data.column_mapping import ColumnMapping, RawExample, prompt_of
+from outrider.data.column_mapping import ColumnMapping, RawExample
 from outrider.data.columns import cell, find, missing
 from outrider.data.dataset import read_tables
 from outrider.data.files import Row
 from outrider.data.matching import Match, Matcher, ids_of
+from outrider.data.messages import prompt_of
 from outrider.data.sources import Table
 from outrider.errors import InputError
 from outrider.rewards.verdicts import VerdictRule

@@ -12,6 +12,7 @@ from typing import Any
 
 from outrider.config.grading import GradingConfig
 from outrider.data.files import SUFFIXES, Rows, format_of, read_file
+from outrider.data.frames import is_frame, rows_of_frame
 from outrider.data.splits import NoTrainingSplit, files_of_split, splits_named
 from outrider.data.tasks import read_task
 from outrider.errors import InputError
@@ -129,14 +130,17 @@ def _from_memory(rows: Any, split: str, name: str = "data", label: str = "") -> 
 
 
 def rows_in_memory(rows: Any, split: str, name: str = "data") -> Iterable[Any]:
-    """Return the rows of a list of dicts, a `Dataset`, or one split of a `DatasetDict`."""
+    """Return the rows of a list of dicts, a DataFrame, a `Dataset`, or a `DatasetDict`'s split."""
+    if is_frame(rows):
+        return rows_of_frame(rows)
     if type(rows).__name__ == "DatasetDict":
         rows = rows[_choose_split(name, list(rows), split)]
     if hasattr(rows, "to_list") and hasattr(rows, "features"):  # far faster than iterating
         rows = rows.to_list()
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InputError(
-            f"Problems must be a file, a list of dicts or a Dataset, not a {type(rows).__name__}."
+            f"Problems must be a file, a list of dicts, a DataFrame or a Dataset, not a "
+            f"{type(rows).__name__}."
         )
     return rows
 
