@@ -49,7 +49,8 @@ class Cispo(Ppo):
 
     def loss(self, tokens: Tokens, config: LossConfig) -> "Loss":
         ratio = clamped(tokens.logprobs.detach() - tokens.old_logprobs).exp()
-        return -ratio.clamp(max=self.cap) * tokens.advantages * tokens.logprobs
+        losses = -ratio.clamp(max=self.cap) * tokens.advantages * tokens.logprobs
+        return losses, {"clip_fraction": ratio > self.cap}
 
 
 def _clipped(log_ratio: "Tensor", advantages: "Tensor", config: LossConfig) -> "Loss":

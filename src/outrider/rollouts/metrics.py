@@ -6,6 +6,7 @@ from numbers import Real
 
 import numpy as np
 
+from outrider.rewards.combined import Rewards
 from outrider.rollouts.buckets import totals_by_accuracy
 from outrider.rollouts.step import Rollouts
 from outrider.types import Group, Metrics, Rollout, surprisals
@@ -43,6 +44,7 @@ def rollout_metrics(rollouts: Rollouts) -> Metrics:
     errors = [surprisals(classes) for g in with_verdicts if len(classes := g.error_classes) > 1]
     graded = [group for group in rollouts.groups if group.problem.graded]
     pooled = [group for group in graded if group.rollouts]
+    rewards = [rollout.reward for group in scored for rollout in group.rollouts]
     return {
         "rollouts": len(sampled),
         "rollouts_per_prompt": len(sampled) / len(rollouts.first_rounds),
@@ -52,6 +54,8 @@ def rollout_metrics(rollouts: Rollouts) -> Metrics:
             r.verdict.outcome == "unscored" for g in with_verdicts for r in g.rollouts
         ),
         "reward": _mean(group.rewards.mean() for group in scored),
+        "reward_std": float(np.std(rewards, ddof=1)) if len(rewards) > 1 else None,
+        "frac_reward_zero_std": _mean(np.ptp(group.rewards) == 0 for group in scored),
         "accuracy": _mean(group.correct.mean() for group in with_verdicts),
         "all_wrong": _mean(group.successes == 0 for group in with_verdicts),
         "all_correct": _mean(group.successes == len(group) for group in with_verdicts),
@@ -64,7 +68,16 @@ def rollout_metrics(rollouts: Rollouts) -> Metrics:
         **failure_shares(first),
         "grade_seconds": rollouts.generator.grading_seconds,
         **_extras(first),
+        **_only_reward(rollouts, rewards),
     }
+
+
+def _only_reward(rollouts: Rollouts, rewards: list[float]) -> Metrics:
+    """Return the mean of a reward that is the total, and so is not among the extras."""
+    verifier = rollouts.generator.verifier
+    if isinstance(verifier, Rewards) and verifier.weights == [1]:
+        return {f"rewards/{verifier.names[0]}": _mean(rewards)}
+    return {}
 
 
 def _extras(rollouts: Sequence[Rollout]) -> Metrics:

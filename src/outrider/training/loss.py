@@ -72,13 +72,15 @@ class MicroBatchLoss:
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         if any(each.shape != logprobs.shape for each in (losses, *metrics.values())):
             raise InputError(f"{type(self.objective).__name__} must give one loss per token.")
+        metrics = {k if k == "clip_fraction" else f"loss/{k}": v for k, v in metrics.items()}
 
         if config.sampler_cap:  # truncated importance sampling
             ratio = (old - self.sampled[indices]).exp().nan_to_num(nan=1)
             losses = losses * ratio.clamp(max=config.sampler_cap)
         if self.fixed.reference:
             log_ratio = clamped(_or_current(self.reference[indices], logprobs) - logprobs)
-            losses = losses + config.kl * (log_ratio.exp() - log_ratio - 1)  # Schulman's k3
+            metrics["kl"] = log_ratio.exp() - log_ratio - 1  # Schulman's k3
+            losses = losses + config.kl * metrics["kl"]
         if entropies is not None:
             losses = losses - config.entropy * entropies
         total = (losses * self.weights[indices]).sum()
@@ -86,7 +88,7 @@ class MicroBatchLoss:
         trained = self.weights[indices] != 0
         self.terms.append(total.detach())
         self.sums.append(
-            {f"loss/{k}": (v.detach() * trained).sum() for k, v in metrics.items()}
+            {k: (v.detach() * trained).sum() for k, v in metrics.items()}
             | {"tokens": trained.sum()}
         )
         return total

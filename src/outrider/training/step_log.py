@@ -31,9 +31,10 @@ class StepLog:
         console.advance(1, total=steps)
         left = timedelta(seconds=round(fmean(self.seconds) * (steps - metrics["step"])))
         reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+        kl = f"kl {metrics['kl']:.2g}  " if "kl" in metrics else ""
         logger.info(
             f"step {metrics['step']}/{steps}  reward {reward}  "
-            f"entropy {metrics['entropy']:.2f}  "
+            f"entropy {metrics['entropy']:.2f}  {kl}"
             f"trained {metrics['trained_rollouts']}/{metrics['rollouts']}  "
             f"{metrics['seconds']:.1f} s  ETA {left}"
         )

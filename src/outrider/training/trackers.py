@@ -1,5 +1,7 @@
 """TensorBoard and Weights & Biases."""
 
+import json
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +14,14 @@ from outrider.errors import InputError
 from outrider.evaluation.counts import FAILURES
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.pass_at_k import doublings
+from outrider.rollouts.metrics import every_rollout
 from outrider.runs.settings import plain_values
 from outrider.storage import write_atomically
 from outrider.training.callbacks import Callback
 from outrider.types import Group, Metrics
+
+COMPLETIONS_EVERY = 10
+"""The number of steps between W&B's tables of completions, each of which it stores as a file."""
 
 
 class Tracker(Callback):
@@ -66,7 +72,7 @@ class TensorBoard(Tracker):
 
 
 class WandB(Tracker):
-    """Logs to Weights & Biases, whose environment variables set the project, entity and mode."""
+    """Logs to Weights & Biases, whose environment variables set the project, name and mode."""
 
     def __init__(self, config: TrainConfig, step: int) -> None:
         import wandb
@@ -75,7 +81,7 @@ class WandB(Tracker):
             write_atomically(identity, secrets.token_hex(8))
         self.run: Any = wandb.init(
             id=identity.read_text(),
-            name=config.out.name,
+            name=os.environ.get("WANDB_NAME") or config.out.name,
             dir=config.out,
             config=plain_values(config),
             resume="allow",
@@ -84,6 +90,26 @@ class WandB(Tracker):
         )
         # W&B's own step counter cannot go back, which a resume from a checkpoint may need.
         self.run.define_metric("*", step_metric="step")
+        self.table, self.log_groups = wandb.Table, config.log_groups
+
+    def on_step(self, metrics: Metrics, groups: list[Group]) -> None:
+        super().on_step(metrics, groups)
+        step = metrics["step"]
+        if self.log_groups and (step == 1 or step % COMPLETIONS_EVERY == 0):
+            with console.tolerating(type(self).__name__):
+                table = self._completions(step, groups[: self.log_groups])
+                self.run.log({"step": step, "completions": table})
+
+    def _completions(self, step: int, groups: list[Group]) -> Any:
+        rows = []
+        for group in groups:
+            prompt = group.problem.prompt
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+            rows += [
+                [step, text, rollout.text, rollout.reward, rollout.verdict.outcome]
+                for rollout in every_rollout([group])
+            ]
+        return self.table(columns=["step", "prompt", "completion", "reward", "verdict"], data=rows)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self.run.log({"step": step, **values})
