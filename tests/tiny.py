@@ -153,3 +153,14 @@ def make_method(method="grpo", **settings):
 def digits(completions):
     """A reward that a random model earns about half the time, and can learn."""
     return [float(sum(map(str.isdigit, text)) >= 2) for text in completions]
+
+
+def save_reward_model(folder, labels=1):
+    from transformers import AutoModelForSequenceClassification
+
+    settings = {"vocab_size": len(VOCABULARY), "initializer_range": 0.15, "num_labels": labels}
+    torch.manual_seed(1)
+    config = AutoConfig.for_model("llama", **settings | SHAPE)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -10,17 +10,18 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
     from outrider.api import (
         check,
         compare,
-        evaluate,
         export,
         grade,
         inspect_data,
         run_study,
-        train,
         write_report,
     )  # fmt: skip
     from outrider.config.training import LossConfig, TrainConfig
     from outrider.errors import InputError
     from outrider.evaluation.evaluation import Evaluation
+    from outrider.rewards.reward_model import RewardModel
+    from outrider.runs.folder import Run
+    from outrider.signatures import evaluate, train
     from outrider.training.callbacks import Callback
     from outrider.types import (
         Batch,
@@ -35,13 +36,13 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
 
 __all__ = [
     "Batch", "Callback", "Completion", "Evaluation", "Group", "InputError", "LossConfig",
-    "MethodContext", "Part", "Problem", "Request", "Rollout", "Step", "Tokens", "TrainConfig",
-    "TrainingSample", "Verdict", "check", "compare", "evaluate", "export", "find_strategies",
-    "grade", "inspect_data", "run_study", "train", "write_report",
+    "MethodContext", "Part", "Problem", "Request", "RewardModel", "Rollout", "Run", "Step",
+    "Tokens", "TrainConfig", "TrainingSample", "Verdict", "check", "compare", "evaluate", "export",
+    "find_strategies", "grade", "inspect_data", "run_study", "train", "write_report",
 ]  # fmt: skip
 _MODULES = (
     *("errors", "types", "algorithms.part", "algorithms.context", "training.callbacks", "api"),
-    "algorithms.psra.command",
+    *("rewards.reward_model", "algorithms.psra.command"),
 )
 
 

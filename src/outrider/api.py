@@ -4,30 +4,43 @@ Each command is imported only when it is called, because importing torch takes s
 should be reported without that wait.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from outrider import console
+from outrider import console, signatures
 from outrider.algorithms.settings import train_config
 from outrider.config import commands as schemas
 from outrider.config.grading import Output
 from outrider.errors import InputError
+from outrider.evaluation.evaluation import Evaluation, Evaluations
+from outrider.evaluation.tables import Comparisons
 from outrider.runs.folder import Run, RunFolder
 from outrider.runs.invocation import invocation
+from outrider.runs.loaded_models import LoadedModels
+from outrider.runs.results import selections
 from outrider.runs.settings import command_config
 from outrider.training.callbacks import Callback
 from outrider.user_code.references import restoring_import_path
 
 if TYPE_CHECKING:
     from outrider.data.dataset import LoadedDataset
-    from outrider.evaluation.comparison import Comparison
-    from outrider.evaluation.evaluation import Evaluation
 
 C = TypeVar("C", bound=Output)
 T = TypeVar("T")
+Results = str | Path | Run | Evaluation | Sequence[Evaluation]
 
 
+def _with_signature(function: T) -> T:
+    """Show `help` and notebooks the signature that lists the function's settings."""
+    listed = getattr(signatures, function.__name__)  # type: ignore[attr-defined]
+    function.__signature__ = inspect.signature(listed)  # type: ignore[attr-defined]
+    return function
+
+
+@_with_signature
 @restoring_import_path()
 def train(
     config: str | Path | None = None, /, callbacks: Sequence[Callback] = (), **settings: Any
@@ -35,35 +48,40 @@ def train(
     """Train a model on problems with verifiable answers.
 
     `config` is a TOML file of settings, and keywords override it. Tables are dicts, as in
-    `lora={"rank": 16}`. `data` and `eval_data` also take a list of dicts or a `datasets.Dataset`,
-    `reward` takes functions, and `method` takes a list of names and `Part` classes.
+    `lora={"rank": 16}`. Several settings also take objects: `model` a loaded model, with its
+    `tokenizer`; `lora` peft's `LoraConfig`; `data` and `eval_data` a list of dicts, a DataFrame or
+    a `Dataset`; `reward` functions and reward models; and `method` `Part` classes and instances.
     """
     if not all(isinstance(callback, Callback) for callback in callbacks):
         raise InputError("Each of `callbacks` must be an instance of outrider.Callback.")
-    checked = train_config(config, settings)
+    loaded = LoadedModels(config, settings, training=True)
+    checked = train_config(config, loaded.settings)
     folder = RunFolder(checked.out)
     if checked.dry_run:
         from outrider.commands.dry_run import dry_run
 
-        with console.showing(checked.quiet):
+        with console.showing(checked.quiet), loaded.saved(folder):
             return dry_run(checked, folder)
     with invocation(checked):
-        with folder.claimed(checked):
+        with folder.claimed(checked), loaded.saved(folder):
             from outrider.training.run import run_training
 
             run_training(checked, folder, callbacks)
         return folder.read()
 
 
+@_with_signature
 @restoring_import_path()
-def evaluate(config: str | Path | None = None, /, **settings: Any) -> "list[Evaluation]":
+def evaluate(config: str | Path | None = None, /, **settings: Any) -> Evaluations:
     """Measure the pass@k of models, of an endpoint or of existing responses.
 
     It takes settings as `train` does, and returns one evaluation for each model and set.
     """
     from outrider.commands.evaluate import run_evaluation
 
-    return _run(run_evaluation, command_config(schemas.EvalConfig, config, settings))
+    loaded = LoadedModels(config, settings, training=False)
+    checked = command_config(schemas.EvalConfig, config, loaded.settings)
+    return _run(partial(run_evaluation, loaded=loaded), checked)
 
 
 def inspect_data(*sources: Any, **settings: Any) -> "LoadedDataset":
@@ -84,21 +102,32 @@ def grade(*responses: Any, **settings: Any) -> list[dict[str, Any]]:
     return _run(grade_responses, _config(schemas.GradeConfig, "responses", responses, settings))
 
 
-def compare(*runs: str | Path, **settings: Any) -> "dict[str, Comparison]":
+def compare(*runs: Results, **settings: Any) -> Comparisons:
     """Compare two runs or evaluations, problem by problem.
 
-    It returns a comparison for each set that they share.
+    Each is a folder, or what `train` or `evaluate` returned. It returns a comparison for each set
+    that they share.
     """
     from outrider.commands.compare import compare_runs
 
-    return _run(compare_runs, _config(schemas.CompareConfig, "runs", runs, settings))
+    chosen = selections(settings.pop("runs", runs))
+    config = _config(schemas.CompareConfig, "runs", [each.folder for each in chosen], settings)
+    return _run(partial(compare_runs, chosen=chosen), config)
 
 
-def write_report(*runs: str | Path, **settings: Any) -> Path:
-    """Write one offline page on one or several runs, and say what it finds."""
+def write_report(*runs: Results, **settings: Any) -> Path:
+    """Write one offline page on one or several runs, and say what it finds.
+
+    Each is a folder, or what `train` or `evaluate` returned, which stands for its whole folder.
+    """
     from outrider.training.reporting import report_on
 
-    return _run(report_on, _config(schemas.ReportConfig, "runs", runs, settings))
+    chosen = selections(settings.pop("runs", runs))
+    folders = [each.folder for each in chosen]
+    folders = [each for index, each in enumerate(folders) if each not in folders[:index]]
+    if any(each.is_temporary for each in chosen):
+        settings["out"] = settings.get("out") or "report.html"
+    return _run(report_on, _config(schemas.ReportConfig, "runs", folders, settings))
 
 
 @restoring_import_path()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import create_model
 
+from outrider.algorithms.instances import without_instances
 from outrider.algorithms.registry import PARTS, find_parts, find_recipe, table_name
 from outrider.config.training import TrainConfig
 from outrider.config.values import Values, merge, validate
@@ -17,7 +18,7 @@ def train_config(file: str | Path | None, overrides: Values) -> TrainConfig:
     The config has a field for each part of the method, whose value is the `Part` itself. The user's
     settings override the task's, which override the recipe's and then the parts' defaults.
     """
-    values = given_values(file, overrides)
+    values = given_values(file, without_instances(overrides))
     method = values.get("method", TrainConfig.model_fields["method"].default)
     named, recipe = find_parts(method), find_recipe(method)
     values["method"] = "+".join(named)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
 from outrider import api, distributed
@@ -13,7 +14,9 @@ from outrider.algorithms.registry import METHOD_COMMANDS
 from outrider.cli.flags import add_flags
 from outrider.config import commands as schemas
 from outrider.config.commands import Command
+from outrider.config.foreign_names import translation
 from outrider.config.training import TrainConfig
+from outrider.config.values import setting_paths
 from outrider.errors import InputError, did_you_mean, printable
 from outrider.training.interrupts import Interrupted
 
@@ -83,6 +86,13 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
             flags = add_flags(inner, command, argv)
 
     arguments, unknown = parser.parse_known_args(argv)
+    # verl's NAME=VALUE would otherwise be taken for a file of settings.
+    file = arguments.arguments
+    is_assignment = isinstance(file, str) and "=" in file and not Path(file).exists()
+    for argument in [file, *unknown] if is_assignment else unknown:
+        name = argument.partition("=")[0]
+        if advice := translation(name, setting_paths(COMMANDS[arguments.command].schema)):
+            raise InputError(f"Unknown argument {name}. {advice}")
     if unknown:
         raise InputError(f"Unknown argument {unknown[0]}.{did_you_mean(unknown[0], flags)}")
     settings = vars(arguments)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from outrider import console
 from outrider.config.commands import CompareConfig
 from outrider.errors import InputError
 from outrider.evaluation.comparison import Comparison
+from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.finding import describe_boundary, judge
 from outrider.evaluation.history import History, StoredEvaluation
-from outrider.evaluation.pass_at_k import doublings
+from outrider.evaluation.tables import Comparisons, comparison_table
 from outrider.runs.folder import RunFolder
+from outrider.runs.results import Selection
 from outrider.storage import FORMAT_VERSION, check_new_file, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -21,11 +24,14 @@ logger = logging.getLogger(__name__)
 PROBLEMS_SHOWN = 3
 
 
-def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
-    """Compare each pair of matching evaluations, print the results, and return them by set."""
+def compare_runs(config: CompareConfig, chosen: Sequence[Selection]) -> Comparisons:
+    """Compare each pair of matching evaluations, print the results, and return them by set.
+
+    `chosen` says which evaluations of each of the runs are meant.
+    """
     check_new_file(config.out)
-    pairs = _pairs(config.runs)
-    comparisons, stored = {}, []
+    pairs = _pairs(config.runs, chosen)
+    comparisons, stored = Comparisons(), []
     for a, b in pairs:
         name = " and ".join(dict.fromkeys(each.evaluation.dataset for each in (a, b)))
         comparisons[name] = c = a.compared(b, looks=len(pairs))
@@ -49,23 +55,17 @@ def compare_runs(config: CompareConfig) -> dict[str, Comparison]:
 
 
 def _show(c: Comparison) -> None:
-    rows = []
-    significant = dict.fromkeys(c.rose, "rose") | dict.fromkeys(c.fell, "fell")
-    for k in doublings(c.top):
-        change, margin = c.change(k), c.margin[k]
-        values = f"{c.before[k]:.1%}", f"{c.after[k]:.1%}", f"{100 * change:+.1f}"
-        low, high = max(change - margin, -1), min(change + margin, 1)
-        interval = f"{100 * low:+.1f} to {100 * high:+.1f}"
-        rows.append([f"pass@{k}", *values, interval, significant.get(k, "")])
-    console.table(["", "A", "B", "B − A", "95% interval", "beyond noise"], rows)
+    console.table(*comparison_table(c))
     finding = judge(c)
     logger.info(f"From A to B: {finding.name}. {finding.meaning}")
     crossing = f"cross at k = {c.crossing}" if c.crossing else f"do not cross up to k = {c.top}"
     logger.info(f"The curves {crossing}, on {c.problems:,} problems.\n{describe_boundary(c)}")
 
 
-def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
-    sides = [_open(run) for run in runs]
+def _pairs(
+    runs: list[str], chosen: Sequence[Selection]
+) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
+    sides = [_open(run, each.evaluations) for run, each in zip(runs, chosen, strict=True)]
     if len(sides) == 1:
         history, step = sides[0]
         ends = [(history.by_set[b.evaluation.dataset][0], b) for b in history.at(step)]
@@ -81,12 +81,12 @@ def _pairs(runs: list[str]) -> list[tuple[StoredEvaluation, StoredEvaluation]]:
     return pairs
 
 
-def _open(run: str) -> tuple[History, int | None]:
+def _open(run: str, only: list[Evaluation] | None) -> tuple[History, int | None]:
     """Open DIR or DIR@STEP, and return its evaluations and the step, if one is named."""
     path, step = Path(run), None
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", run)):
         path, step = Path(match[1]), int(match[2])
-    history = RunFolder.existing(path).history()
+    history = History(only, path) if only else RunFolder.existing(path).history()
     if history.by_reward_alone and not history.by_set:
         raise InputError(
             f"{run} has no pass@k, as its rewards did not say what is correct. Run it again with "

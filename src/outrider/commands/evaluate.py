@@ -3,10 +3,10 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from outrider import distributed, fingerprints
@@ -17,7 +17,7 @@ from outrider.data.prompts import PromptBuilder, refuse_written_turns
 from outrider.data.responses import text_attempt, unread_problem
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, evaluation_sets
-from outrider.evaluation.evaluation import Evaluation
+from outrider.evaluation.evaluation import Evaluation, Evaluations
 from outrider.evaluation.evaluator import Evaluator, Responder
 from outrider.evaluation.tables import show_evaluation
 from outrider.models.folders import ADAPTER_FILE, refuse_shards
@@ -26,6 +26,8 @@ from outrider.rewards.verifier import Attempt
 from outrider.rollouts.generator import RolloutJob
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
+from outrider.runs.loaded_models import LoadedModels
+from outrider.runs.scratch import Scratch
 from outrider.runs.series import find_series, run_of
 from outrider.training.reporting import show_results, update_report
 
@@ -36,28 +38,37 @@ if TYPE_CHECKING:
     from outrider.rollouts.runtime import Runtime
 
 
-def run_evaluation(config: EvalConfig) -> list[Evaluation]:
+def run_evaluation(config: EvalConfig, loaded: LoadedModels) -> Evaluations:
     """Evaluate models, an endpoint or existing responses, and store and return the results."""
+    if config.out:
+        return Evaluations(_evaluate_into(config.out, config, loaded))
+    scratch = Scratch()  # the results keep it, so that they can be compared
+    results = _evaluate_into(Path(scratch), config, loaded)
+    if distributed.is_first():
+        results = [replace(each, folder=scratch) for each in results]
+    return Evaluations(results)
+
+
+def _evaluate_into(out: Path, config: EvalConfig, loaded: LoadedModels) -> list[Evaluation]:
     if config.responses:
         evaluate = evaluate_responses
     else:
         evaluate = _evaluate_endpoint if config.endpoint else _evaluate_models
     if evaluate is not _evaluate_models and distributed.world_size() > 1:
         # Without a local model there is nothing to distribute, so one rank does all the work.
-        return distributed.once(run_evaluation)(config)
-    with nullcontext(config.out) if config.out else TemporaryDirectory() as out:
-        folder = RunFolder(Path(out))
-        with folder.claimed(config):
-            files = []
-            for evaluation in evaluate(config, folder):
-                files.append(evaluation.samples_file)
-                folder.record_evaluation(evaluation)
-                show_evaluation(evaluation)
-            show_results(folder)
-            if config.out:
-                update_report(folder, announce=True)
-            # They are read back, since a later set may have withdrawn an earlier one's verdicts.
-            stored = {each.samples_file: each for each in folder.evaluations()}
+        return distributed.once(_evaluate_into)(out, config, loaded)
+    folder = RunFolder(out)
+    with folder.claimed(config), loaded.saved(folder):
+        files = []
+        for evaluation in evaluate(config, folder):
+            files.append(evaluation.samples_file)
+            folder.record_evaluation(evaluation)
+            show_evaluation(evaluation)
+        show_results(folder)
+        if config.out:
+            update_report(folder, announce=True)
+        # They are read back, since a later set may have withdrawn an earlier one's verdicts.
+        stored = {each.samples_file: each for each in folder.evaluations()}
     return [stored[file] for file in files]
 
 

@@ -96,8 +96,8 @@ class GradingConfig(ColumnConfig, Output):
     may_change = {"verdict_from", "verdict_threshold", "grading_workers"}
 
     reward: Annotated[OneOrMore, Field(min_length=1)] = ["auto"]
-    """The rewards: auto, math, choice, text, code or FILE.py:FUNCTION (TRL's reward_funcs). Several
-    are summed."""
+    """The rewards: auto, math, choice, text, code, FILE.py:FUNCTION, MODULE:FUNCTION or a reward
+    model (TRL's reward_funcs). Several are summed."""
     reward_weights: Annotated[list[float], ONE_OR_MORE] = []
     """The weight of each reward in their sum."""
     verdict_from: OneOrMore = []

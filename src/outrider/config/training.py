@@ -85,8 +85,13 @@ class LoraConfig(Settings):
     alpha: PositiveFloat = 32.0
     """Adapters are scaled by alpha divided by rank (peft's lora_alpha)."""
     targets: Annotated[list[str], ONE_OR_MORE] = []
-    """The names of the modules to adapt (peft's target_modules). The default is every linear layer
-    but the output layer."""
+    """The names of the modules to adapt (peft's target_modules). The default, all-linear, is every
+    linear layer but the output layer."""
+
+    @field_validator("targets")
+    @classmethod
+    def _all_linear_is_the_default(cls, targets: list[str]) -> list[str]:
+        return [] if targets == ["all-linear"] else targets
 
 
 class PlanConfig(Settings):

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from outrider.config.foreign_names import translation
 from outrider.config.secrets import is_secret
 from outrider.errors import InputError, did_you_mean
 
@@ -62,6 +63,10 @@ def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 def validate(schema: type[C], values: Values) -> C:
     """Build the settings from the values, or raise an InputError that names one wrong flag."""
+    known = setting_paths(schema)
+    for path in flatten(values):
+        if advice := translation(path, known):
+            raise InputError(f"Unknown setting {path}. {advice}")
     try:
         return schema.model_validate(values)
     except ValidationError as invalid:
@@ -69,7 +74,7 @@ def validate(schema: type[C], values: Values) -> C:
         error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
     path = ".".join(str(key) for key in error["loc"] if isinstance(key, str))
     if error["type"] == "extra_forbidden":
-        raise InputError(f"Unknown setting {path}.{did_you_mean(path, setting_paths(schema))}")
+        raise InputError(f"Unknown setting {path}.{did_you_mean(path, known)}")
     if error["type"] == "missing":
         raise InputError(f"{flag(path)} is required.")
     message = error["msg"].removeprefix("Value error, ")

@@ -1,5 +1,6 @@
 """A model's result on one set of problems."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +46,17 @@ class Evaluation:
     """The mean reward."""
     caveats: list[str] = field(default_factory=list)
     """Sentences that qualify the result."""
+    folder: os.PathLike[str] | None = field(default=None, compare=False, repr=False)
+    """The folder that holds `samples_file`. It is not stored, as folders move."""
+
+    def _repr_html_(self) -> str:
+        from outrider.evaluation.tables import evaluation_as_html  # it imports this module
+
+        return evaluation_as_html(self)
+
+    def as_row(self) -> dict[str, Any]:
+        """Return the evaluation as a row of evals.jsonl."""
+        return {name: value for name, value in vars(self).items() if name != "folder"}
 
     @property
     def when(self) -> str:
@@ -100,3 +112,10 @@ class Evaluation:
             **{key: row[key] and tuple(row[key]) for key in ("avg_interval", "majority_interval")},
         }
         return cls(**row | restored)
+
+
+class Evaluations(list[Evaluation]):
+    """The list that `evaluate` returns, which a notebook shows as tables."""
+
+    def _repr_html_(self) -> str:
+        return "".join(evaluation._repr_html_() for evaluation in self)

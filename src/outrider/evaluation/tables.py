@@ -1,10 +1,13 @@
-"""Evaluations as lines and tables in the terminal."""
+"""Evaluations as lines and tables in the terminal, and as tables in a notebook."""
 
 import logging
 
 from outrider import console
+from outrider.evaluation import notebook
+from outrider.evaluation.comparison import Comparison
 from outrider.evaluation.evaluation import Evaluation, Interval
-from outrider.evaluation.history import History
+from outrider.evaluation.finding import judge
+from outrider.evaluation.history import History, Summary
 from outrider.evaluation.pass_at_k import doublings
 
 logger = logging.getLogger(__name__)
@@ -71,19 +74,74 @@ def show_evaluation(result: Evaluation) -> None:
 
 def show_history(history: History) -> None:
     """Log a table for each evaluation set, its caveats, and what its change means."""
-    for evaluations, caveats, on_all_problems in history.summaries():
-        first, last = evaluations[0], evaluations[-1]
-        problems = "problems" if on_all_problems else "shared problems"
-        logger.info(f"\n{last.dataset}: {last.problems} {problems}, {last.samples} samples each")
-        if not last.pass_at:
-            console.table(["", "mean reward"], [[e.when, _reward(e)] for e in evaluations])
-        elif first is last:
-            console.table(*_interval_table(last))
-        else:
-            console.table(*_change_table(first, last, on_all_problems))
+    for summary in history.summaries():
+        title, header, rows = _summary_table(summary)
+        logger.info(f"\n{title}")
+        console.table(header, rows)
+        last = summary.evaluations[-1]
         if last.pass_at and last.no_answer is None:
             logger.info("Only a built-in verifier tells a wrong answer from no answer.")
-        for caveat in caveats:
+        for caveat in summary.caveats:
             logger.warning(f"{last.dataset}: {caveat}")
-    for dataset, finding in history.findings().items():
-        logger.info(f"{dataset}: {finding.headline}.\n  Finding: {finding.name}. {finding.meaning}")
+    for text in _findings(history):
+        logger.info(text)
+
+
+def history_as_html(history: History) -> str:
+    """Return the tables, caveats and findings of `show_history`, for a notebook."""
+    tables = (
+        notebook.table(*_summary_table(summary)) + notebook.paragraphs(summary.caveats)
+        for summary in history.summaries()
+    )
+    return "".join(tables) + notebook.paragraphs(_findings(history))
+
+
+def evaluation_as_html(result: Evaluation) -> str:
+    """Return an evaluation's table and caveats, for a notebook."""
+    title, header, rows = _summary_table(Summary([result], result.caveats))
+    table = notebook.table(f"{title}, at {result.when}", header, rows)
+    return table + notebook.paragraphs(result.caveats)
+
+
+def comparison_table(c: Comparison) -> tuple[list[str], list[list[str]]]:
+    """Return the header and rows of a comparison: both sides' pass@k, and their difference."""
+    rows = []
+    significant = dict.fromkeys(c.rose, "rose") | dict.fromkeys(c.fell, "fell")
+    for k in doublings(c.top):
+        change, margin = c.change(k), c.margin[k]
+        values = f"{c.before[k]:.1%}", f"{c.after[k]:.1%}", f"{100 * change:+.1f}"
+        low, high = max(change - margin, -1), min(change + margin, 1)
+        interval = f"{100 * low:+.1f} to {100 * high:+.1f}"
+        rows.append([f"pass@{k}", *values, interval, significant.get(k, "")])
+    return ["", "A", "B", "B − A", "95% interval", "beyond noise"], rows
+
+
+class Comparisons(dict[str, Comparison]):
+    """What `compare` returns: a comparison for each set, which a notebook shows as tables."""
+
+    def _repr_html_(self) -> str:
+        html = ""
+        for name, c in self.items():
+            finding = judge(c)
+            html += notebook.table(f"{name}: {c.problems} shared problems", *comparison_table(c))
+            html += notebook.paragraphs([f"Finding: {finding.name}. {finding.meaning}", *c.caveats])
+        return html
+
+
+def _summary_table(summary: Summary) -> tuple[str, list[str], list[list[str]]]:
+    evaluations, _, on_all_problems = summary
+    first, last = evaluations[0], evaluations[-1]
+    problems = "problems" if on_all_problems else "shared problems"
+    title = f"{last.dataset}: {last.problems} {problems}, {last.samples} samples each"
+    if not last.pass_at:
+        return title, ["", "mean reward"], [[e.when, _reward(e)] for e in evaluations]
+    if first is last:
+        return title, *_interval_table(last)
+    return title, *_change_table(first, last, on_all_problems)
+
+
+def _findings(history: History) -> list[str]:
+    return [
+        f"{dataset}: {finding.headline}.\n  Finding: {finding.name}. {finding.meaning}"
+        for dataset, finding in history.findings().items()
+    ]

@@ -71,8 +71,8 @@ class Rewards(Verifier):
         named, threshold = verdict_names(config), config.verdict_threshold
         self.rule = VerdictRule(self.names, self.weights, config.built_in, named, threshold)
         functions = [
-            None if reward in BUILT_IN_REWARDS else RewardFunction(reward, columns, self.state)
-            for reward in config.reward
+            None if each in BUILT_IN_REWARDS else RewardFunction(each, config, columns, self.state)
+            for each in config.reward
         ]
         self.functions = {name: f for name, f in zip(self.names, functions, strict=True) if f}
         self.built_in = ByDomain(config, domains) if config.built_in else None
@@ -156,7 +156,7 @@ class Rewards(Verifier):
             if not grade:
                 continue
             total += weight * grade.reward if weight else 0.0
-            if len(grades) > 1:
+            if self.weights != [1]:  # otherwise it is the total
                 extras[str(name)] = grade.reward
             extras |= {f"{name}/{key}": value for key, value in grade.extras.items()}
         return Grade(total, self.rule.verdict(grades), extras)

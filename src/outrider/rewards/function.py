@@ -18,11 +18,13 @@ from typing import Any, cast
 import numpy as np
 
 from outrider import console
+from outrider.config.grading import GradingConfig
 from outrider.errors import InputError
+from outrider.rewards.reward_model import ModelScorer, as_reward_model, reward_reference
 from outrider.rewards.verifier import Attempt, Grade
 from outrider.types import Verdict
 from outrider.user_code.fingerprint import CodeFingerprint
-from outrider.user_code.references import describe_object, load_object, short_name
+from outrider.user_code.references import load_object, short_name
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +53,19 @@ class RewardFunction:
     response. Any other follows TRL's, and is called with lists. A call that raises is retried.
     """
 
-    def __init__(self, reward: Any, columns: Collection[str], state: TrainerState) -> None:
-        self.name = reward if isinstance(reward, str) else short_name(describe_object(reward))
-        self.function = load_object(reward) if isinstance(reward, str) else reward
+    def __init__(
+        self, reward: Any, config: GradingConfig, columns: Collection[str], state: TrainerState
+    ) -> None:
+        self.name = reward if isinstance(reward, str) else short_name(reward_reference(reward))
+        self.function: Any = reward
+        if model := as_reward_model(reward):
+            self.function = ModelScorer(model, config)
+        elif isinstance(reward, str):
+            self.function = load_object(reward)
         if not callable(self.function):
             raise InputError(f"The reward {self.name} is not a function.")
         self.state, self.longest_seconds = state, 0.0
-        self.fingerprint = CodeFingerprint(self.function)
+        self.fingerprint = CodeFingerprint(self.function.fingerprint if model else self.function)
         calls = self.function, type(self.function).__call__
         self.is_async = any(map(inspect.iscoroutinefunction, calls))
         parameters = inspect.signature(self.function).parameters

@@ -9,9 +9,10 @@ from typing import Any
 from outrider import distributed
 from outrider.config.grading import GradingConfig
 from outrider.errors import InputError, NoVerdicts, did_you_mean
+from outrider.rewards.reward_model import reward_reference
 from outrider.rewards.verifier import Grade
 from outrider.types import Verdict, is_binary
-from outrider.user_code.references import describe_object, short_name
+from outrider.user_code.references import short_name
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def reward_names(rewards: Sequence[Any]) -> list[str]:
     """Return the rewards' names in metrics and --verdict-from. A second `score` is `score_2`."""
     seen, names = Counter[str](), []
     for reward in rewards:
-        name = short_name(reward if isinstance(reward, str) else describe_object(reward))
+        name = short_name(reward_reference(reward))
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return names

@@ -19,9 +19,11 @@ from outrider.config.training import TrainConfig
 from outrider.config.values import SOURCES, flatten
 from outrider.data.sources import rows_in_memory
 from outrider.errors import InputError
+from outrider.evaluation import notebook
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.history import History
 from outrider.evaluation.samples import SampleFile, rollouts_row, without_verdicts
+from outrider.evaluation.tables import history_as_html
 from outrider.rewards.verdicts import VerdictRule
 from outrider.rollouts.metrics import BY_VERDICT
 from outrider.runs.migrations import read_settings, upgraded_evaluation
@@ -33,6 +35,8 @@ from outrider.types import Group, Metrics
 LOCK_FILE, METHOD_LOGS = ".lock", "method"
 METRICS, EVALS, ROLLOUTS = "metrics.jsonl", "evals.jsonl", "rollouts.jsonl"
 CHANGES, VERDICTS = "changes.jsonl", "verdicts.json"
+LOADED_MODELS = "loaded-models"
+"""The folder for copies of the models that were passed in from Python."""
 STEP_FILE = ".trained-steps"
 """The file in model/ that holds the step at which the model was saved."""
 REFERENCE_STEP = -1
@@ -48,6 +52,18 @@ class Run:
     """The folder of the final model, which loads with `from_pretrained`."""
     metrics: list[Metrics]
     evaluations: list[Evaluation]
+
+    def _repr_html_(self) -> str:
+        keys = ("step", "reward", "reward_std", "accuracy", "kl", "entropy", "response_tokens")
+        ends = [*self.metrics[:1], *self.metrics[1:][-1:]]
+        shown = [key for key in keys if any(row.get(key) is not None for row in ends)]
+        rows = [
+            ["" if r.get(key) is None else f"{round(r[key], 4):g}" for key in shown] for r in ends
+        ]
+        title = f"The run in {self.path}, with its model in {self.model}"
+        return notebook.table(title, shown, rows) + history_as_html(
+            History(self.evaluations, self.path)
+        )
 
 
 class RunFolder:
@@ -273,13 +289,14 @@ class RunFolder:
     def record_evaluation(self, evaluation: Evaluation) -> None:
         """Store an evaluation, replacing any earlier one of the same file of samples."""
         by_file = {each.samples_file: each for each in (*self.evaluations(), evaluation)}
-        storage.write_rows(self.path / EVALS, map(vars, by_file.values()))
+        storage.write_rows(self.path / EVALS, map(Evaluation.as_row, by_file.values()))
 
     @distributed.once
     def evaluations(self) -> list[Evaluation]:
         """Return the stored evaluations, migrated to the current format."""
         rows = storage.read_rows(self.path / EVALS, "step", "pass_at", "protocol", "samples_file")
-        return [Evaluation.from_row(upgraded_evaluation(row)) for row in rows]
+        located = (upgraded_evaluation(row) | {"folder": self.path.absolute()} for row in rows)
+        return list(map(Evaluation.from_row, located))
 
     @distributed.once
     def metrics(self) -> list[Metrics]:
@@ -310,7 +327,8 @@ class RunFolder:
         return Run(self.path, self.model, self.metrics(), self.evaluations())
 
     def _contents(self) -> list[Path]:
-        return [path for path in self.path.glob("*") if not path.name.startswith(".")]
+        paths = (path for path in self.path.glob("*") if not path.name.startswith("."))
+        return [path for path in paths if path.name != LOADED_MODELS]
 
     def check(self, config: RunConfig) -> None:
         """Raise InputError unless `config` may start in this folder or continue its work."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from outrider.config.fields import BUILT_IN_REWARDS
 from outrider.config.values import SOURCES, Values
 
 PATHS = (*SOURCES, "model", "base_model", "reference", "reward", "method")
@@ -47,7 +48,8 @@ def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
             return value
         if key == "method" and "+" in value:
             return "+".join(changed(key, value.split("+")))
-        if key not in ("reward", "method"):
+        is_reward_model = key == "reward" and ":" not in value and value not in BUILT_IN_REWARDS
+        if is_reward_model or key not in ("reward", "method"):
             return change(value)
         file, _, name = value.rpartition(":")
         new = change(file) if file.endswith(".py") else None

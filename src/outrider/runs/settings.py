@@ -9,11 +9,11 @@ from outrider.config.secrets import HIDDEN, masked
 from outrider.config.values import SOURCES, C, Values, flag, flatten, merge, validate
 from outrider.data.tasks import task_defaults
 from outrider.errors import InputError
+from outrider.rewards.reward_model import reward_reference
 from outrider.rewards.verdicts import verdict_names
 from outrider.runs.migrations import read_settings
 from outrider.runs.paths import anchored
 from outrider.storage import CONFIG_FILE
-from outrider.user_code.references import describe_object
 
 
 def command_config(schema: type[C], file: str | Path | None, overrides: Values) -> C:
@@ -28,7 +28,7 @@ def plain_values(config: RunConfig) -> Values:
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
     if getattr(config, "responses", None) and "samples" not in config.model_fields_set:
         del values["samples"]  # given with --responses, it would leave problems out
-    values["reward"] = [r if isinstance(r, str) else describe_object(r) for r in config.reward]
+    values["reward"] = list(map(reward_reference, config.reward))
     values["verdict_from"] = verdict_names(config)
     return anchored({key: value for key, value in masked(values).items() if value != {}})
 

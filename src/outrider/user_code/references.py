@@ -81,7 +81,13 @@ def describe_object(value: Any) -> str:
 
 
 def short_name(reference: str) -> str:
-    """Return the last name in a reference, such as `Judge` for `rewards.py:Judge`."""
+    """Return the last name in a reference, such as `Judge` for `rewards.py:Judge`.
+
+    For a model, which has no colon or has a slash after it, this is the last part of its path.
+    """
+    _, colon, name = reference.rpartition(":")
+    if not colon or "/" in name:
+        return Path(name).name
     return re.split(r"[:.]", reference)[-1]
 
 
