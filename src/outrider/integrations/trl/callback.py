@@ -134,7 +134,7 @@ class PassAtKCallback(TrainerCallback):
         trainer, step = self.trainer, self.trainer.state.global_step
         if self.evaluated_at == step:
             return
-        self.evaluated_at, logs = step, {}
+        self.evaluated_at, logs = step, dict[str, float]()
         for number, (name, rows, examples, caveats) in enumerate(self.sets):
             graded, key = [], (trainer.args.seed, step, number)
             for scored in sample(trainer, rows, self.samples, self.batch_size, key):

@@ -60,7 +60,7 @@ class Estimator:
         options, sizes = settings.options, list(map(len, groups))
         correct = self._verdicts(rewards, np.concatenate(groups), settings)
         _check_group_size(max(sizes), settings)
-        weights = np.ones(len(groups))
+        weights: Floats = np.ones(len(groups))
         if "bbg" in options:
             successes = [int(correct[rows].sum()) for rows in groups]
             weights = functional.gate_weights(successes, sizes, **options["bbg"])
