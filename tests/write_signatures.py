@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from outrider.evaluation.evaluation import Evaluations
-from outrider.runs.folder import Run
+from outrider.runs.run import Run
 from outrider.training.callbacks import Callback
 '''
 FIRST = ("model", "tokenizer", "data", "eval_data", "reward", "method", "out")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
     from outrider.errors import InputError
     from outrider.evaluation.evaluation import Evaluation
     from outrider.rewards.reward_model import RewardModel
-    from outrider.runs.folder import Run
+    from outrider.runs.run import Run
     from outrider.signatures import evaluate, train
     from outrider.training.callbacks import Callback
     from outrider.types import (

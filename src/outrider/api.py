@@ -17,10 +17,11 @@ from outrider.config.grading import Output
 from outrider.errors import InputError
 from outrider.evaluation.evaluation import Evaluation, Evaluations
 from outrider.evaluation.tables import Comparisons
-from outrider.runs.folder import Run, RunFolder
+from outrider.runs.folder import RunFolder
 from outrider.runs.invocation import invocation
 from outrider.runs.loaded_models import LoadedModels
 from outrider.runs.results import selections
+from outrider.runs.run import Run
 from outrider.runs.settings import command_config
 from outrider.training.callbacks import Callback
 from outrider.user_code.references import restoring_import_path

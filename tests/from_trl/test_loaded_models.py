@@ -167,6 +167,13 @@ def test_a_trained_peft_model_is_evaluated_with_its_adapter(evaluate, llama, tmp
     assert samples(result) == samples(merged) != samples(base)
 
 
+def test_an_evaluation_never_reuses_the_samples_of_another_loaded_model(evaluate, llama):
+    first, second = evaluate("series", model=[load(llama), edited(llama)])
+    assert evaluate(model=load(llama))[0].pass_at == first.pass_at != second.pass_at
+    with pytest.raises(InputError, match="the model has changed"):
+        evaluate(model=edited(llama))
+
+
 @pytest.fixture
 def judge(tmp_path):
     return tiny.save_reward_model(tmp_path / "judge-0.5B")

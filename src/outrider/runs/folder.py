@@ -4,7 +4,6 @@ import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,15 @@ from outrider.config.training import TrainConfig
 from outrider.config.values import SOURCES, flatten
 from outrider.data.sources import rows_in_memory
 from outrider.errors import InputError
-from outrider.evaluation import notebook
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.history import History
 from outrider.evaluation.samples import SampleFile, rollouts_row, without_verdicts
-from outrider.evaluation.tables import history_as_html
 from outrider.rewards.verdicts import VerdictRule
 from outrider.rollouts.metrics import BY_VERDICT
 from outrider.runs.migrations import read_settings, upgraded_evaluation
 from outrider.runs.paths import anchored
 from outrider.runs.resuming import changed_settings, check_settings
+from outrider.runs.run import Run
 from outrider.runs.settings import plain_values
 from outrider.types import Group, Metrics
 
@@ -41,29 +39,6 @@ STEP_FILE = ".trained-steps"
 """The file in model/ that holds the step at which the model was saved."""
 REFERENCE_STEP = -1
 """The step under which a --reference is evaluated."""
-
-
-@dataclass(frozen=True)
-class Run:
-    """The results of a training run: its folder, final model, step metrics and evaluations."""
-
-    path: Path
-    model: Path
-    """The folder of the final model, which loads with `from_pretrained`."""
-    metrics: list[Metrics]
-    evaluations: list[Evaluation]
-
-    def _repr_html_(self) -> str:
-        keys = ("step", "reward", "reward_std", "accuracy", "kl", "entropy", "response_tokens")
-        ends = [*self.metrics[:1], *self.metrics[1:][-1:]]
-        shown = [key for key in keys if any(row.get(key) is not None for row in ends)]
-        rows = [
-            ["" if r.get(key) is None else f"{round(r[key], 4):g}" for key in shown] for r in ends
-        ]
-        title = f"The run in {self.path}, with its model in {self.model}"
-        return notebook.table(title, shown, rows) + history_as_html(
-            History(self.evaluations, self.path)
-        )
 
 
 class RunFolder:

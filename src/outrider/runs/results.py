@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from outrider.errors import InputError
 from outrider.evaluation.evaluation import Evaluation, Evaluations
-from outrider.runs.folder import Run, RunFolder
+from outrider.runs.folder import RunFolder
+from outrider.runs.run import Run
 from outrider.runs.scratch import Scratch
 
 
