@@ -138,7 +138,11 @@ def test_steps_without_signal_leave_the_weights_alone(train, llama, method, resu
             {"reward": "math"},
             "no final answer. Read rollouts.jsonl, and ask for a format with --ins",
         ),
-        ({"reward": "math"}, "never solved: raise --group-size or try --method dars"),
+        ({"reward": "math"}, "Most responses are cut off: raise --max-new-tokens"),
+        (
+            {"reward": "math", "max_new_tokens": 200},
+            "never solved: raise --group-size or try --method dars",
+        ),
         ({"reward": lambda prompts: [1] * len(prompts)}, "use harder --data"),
         ({"group_size": 1}, "Raise --group-size"),
         (
@@ -161,7 +165,10 @@ def test_a_generation_config_that_transformers_will_not_save_costs_no_checkpoint
     assert json.loads((run.model / "generation_config.json").read_text())["temperature"] == 0.6
 
 
-def test_length_dependent_rotary_embeddings_take_the_plain_path(train, tmp_path, capsys):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    train(model=tiny.save_model(tmp_path / "model", rope_parameters=rope), steps=1)
-    assert "plain path (its rotary" in capsys.readouterr().out
+@pytest.mark.parametrize(("tokens", "path"), [(8, "fast path"), (40, "plain path (its rotary")])
+def test_a_rotary_embedding_is_packed_only_below_its_switch(train, tmp_path, capsys, tokens, path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 16.0}
+    model = tiny.save_model(tmp_path / "model", rope_parameters=rope)
+    train(model=model, steps=1, max_new_tokens=tokens)
+    assert path in capsys.readouterr().out

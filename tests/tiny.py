@@ -1,5 +1,7 @@
 """Tiny random models, and plain PyTorch to check Outrider against."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
@@ -7,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from outrider.algorithms.method import Method
 from outrider.algorithms.settings import train_config
+from outrider.inference.cuda_checks import with_working_kernels
 from outrider.models.hardware import choose_hardware
 from outrider.models.policy import Policy
 from outrider.models.source import inspect_model
@@ -36,6 +39,53 @@ SHAPE = {
     "attention_dropout": 0.5,  # which must have no effect
 }
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+TOKENS = {"vocab_size": len(VOCABULARY), "initializer_range": 0.15}
+TOKENS |= {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": EOS}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+GEMMA4 = SHAPE | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 5,
+    "layer_types": 2 * WINDOWS["layer_types"],
+    "head_dim": 8,
+    "global_head_dim": 12,
+    "hidden_size_per_layer_input": 4,
+    "vocab_size_per_layer_input": len(VOCABULARY),
+    "final_logit_softcapping": 3.0,
+}
+SCALED_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.5,
+}
+LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 8,
+    "kv_lora_rank": 8,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 4,
+    "v_head_dim": 6,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 FAST = {
     "llama": SHAPE | {"tie_word_embeddings": True},
     "mistral": SHAPE | {"sliding_window": 5},
@@ -46,11 +96,35 @@ FAST = {
     | WINDOWS
     | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "gemma3_text": SHAPE | WINDOWS | {"head_dim": 8},
+    "gemma3": {
+        "text_config": SHAPE | WINDOWS | TOKENS | {"head_dim": 8},
+        "vision_config": VISION | {"image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "gemma4": {"text_config": GEMMA4 | TOKENS},
+    "gemma4_text": GEMMA4,
+    "smollm3": SHAPE | {"no_rope_layers": [1, 0]},
+    "phi": SHAPE,
+    "phi3": SHAPE | {"sliding_window": 5},
+    "olmo2": SHAPE,
+    "olmo3": SHAPE | WINDOWS,
+    "granite": SHAPE | {"logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "ministral3": SHAPE | {"head_dim": 8, "rope_parameters": SCALED_QUERIES},
+    "cohere2": SHAPE | WINDOWS | {"logit_scale": 0.5},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "resid_pdrop": 0.5},
+    "qwen3_moe": SHAPE | EXPERTS | {"num_experts": 4},
+    "mixtral": SHAPE | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": SHAPE | EXPERTS | LATENT_ATTENTION,
+    "qwen3_5_text": SHAPE | HYBRID,
+    "qwen3_next": SHAPE
+    | HYBRID
+    | EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
 }
 PLAIN = {
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "resid_pdrop": 0.5},
-    "granite": SHAPE | {"logits_scaling": 2.0},
-    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "hidden_dropout": 0.5},
+    "gpt_oss": SHAPE | WINDOWS | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 HELD_OUT = [{"question": f"{i} + 1", "answer": i + 1, "data_source": "ab"[i % 2]} for i in range(6)]
@@ -73,9 +147,7 @@ def make_tokenizer(chat=True):
 
 
 def save_model(folder, family="llama", chat=True, dtype=torch.float32, **changes):
-    settings = {"vocab_size": len(VOCABULARY), "initializer_range": 0.15}
-    settings |= {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": EOS}
-    config = AutoConfig.for_model(family, **settings | (FAST | PLAIN)[family] | changes)
+    config = AutoConfig.for_model(family, **deepcopy(TOKENS | (FAST | PLAIN)[family] | changes))
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     make_tokenizer(chat).save_pretrained(folder)
@@ -84,8 +156,10 @@ def save_model(folder, family="llama", chat=True, dtype=torch.float32, **changes
 
 def load_policy(folder, precision="fp32", fast=True, device="cpu", **options):
     source = inspect_model(folder)
-    fast = fast and not source.fast_path_obstacle
-    return Policy.load(source, choose_hardware(device, precision), fast, train=True, **options)
+    policy = Policy.load(source, choose_hardware(device, precision), fast, train=True, **options)
+    if policy.fast:
+        policy.hardware = with_working_kernels(policy.hardware, policy.fast_path.attention)
+    return policy
 
 
 def plain_model(folder):

@@ -1,4 +1,5 @@
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,10 @@ from outrider.inference.engine import FastSampler
 from outrider.inference.generate import PlainSampler
 
 
-def make_sampler(policy, static_shapes=None, max_new_tokens=12, temperature=1.0, **changes):
+def make_sampler(policy, max_new_tokens=12, temperature=1.0, **changes):
     params = SamplingParams(max_new_tokens=max_new_tokens, temperature=temperature)
     settings = SamplerSettings(params, policy.source.end_tokens, 2000, 64)._replace(**changes)
-    sampler = FastSampler(static_shapes or policy.hardware.cuda) if policy.fast else PlainSampler()
+    sampler = FastSampler() if policy.fast else PlainSampler()
     sampler.update_weights(policy, settings)
     return sampler
 
@@ -59,7 +60,7 @@ def test_logprobs_equal_a_plain_forward_pass(model_of, family, temperature, devi
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "bloom"])
 def test_bf16_logprobs_are_near_the_exact_ones(model_of, family, device):
     sampler = make_sampler(tiny.load_policy(model_of(family), "bf16", device=device))
     assert_match(tiny.plain_model(model_of(family)), sample(sampler, make_jobs()), tolerance=0.1)
@@ -71,11 +72,12 @@ def test_the_gpu_code_run_on_any_device_equals_a_plain_forward_pass(model_of, fa
     kernels = pytest.importorskip("outrider.inference.triton_attention")
     monkeypatch.setattr(kernels, "BUSY_PROGRAMS", 1)
     policy = tiny.load_policy(model_of(family), device=tiny.DEVICES[-1])
-    sampler = make_sampler(policy, static_shapes=True, max_new_tokens=4)
+    policy.hardware = replace(policy.hardware, triton=True, cuda_graphs=True)
+    sampler = make_sampler(policy, max_new_tokens=4)
     assert_match(tiny.plain_model(model_of(family)), sample(sampler, make_jobs((3, 1, 7))))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "bloom"])
 def test_samples_do_not_depend_on_the_batch(model_of, family):
     policy, jobs = tiny.load_policy(model_of(family)), make_jobs()
     together = sample(make_sampler(policy), jobs)
@@ -139,7 +141,7 @@ def test_generation_config_gives_end_tokens_and_nothing_else(llama, tmp_path, fa
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_after_sleeping_it_samples_from_the_new_weights(model_of, family, lora):
     policy = tiny.load_policy(model_of(family), lora=LoraConfig(rank=lora))
     reference = tiny.load_policy(model_of(family), fast=False, lora=LoraConfig(rank=lora))

@@ -4,10 +4,12 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from outrider.models import tree_attention
+from outrider.models import varlen_attention
 from outrider.models.attention import Layer
+from outrider.models.hardware import Hardware
 from outrider.models.prefix_tree import pack
-from outrider.models.tree_attention import TiledAttention, VarlenAttention
+from outrider.models.tree_attention import TiledAttention
+from outrider.models.varlen_attention import VarlenAttention
 
 CPU = torch.device("cpu")
 
@@ -46,13 +48,15 @@ def test_a_prompt_beyond_the_budget_is_still_shared():
 def test_attention_grows_linearly_with_the_group():
     def pairs(rollouts):
         (tree,) = pack(group(999, 50, rollouts, 100), budget=10**6)
-        stacks, _ = TiledAttention(tree, CPU)._plan(None, torch.float32)
-        return sum(stack.bias_B1QK.numel() for stack in stacks)
+        stacks = TiledAttention(tree, Hardware(CPU, torch.float32))._stacks(None, 1, torch.float32)
+        return sum(stack.bias_B1Q1K.numel() for stack in stacks)
 
     assert pairs(80) <= 10 * pairs(8)
 
 
-def flash_semantics(query, key, value, query_starts, key_starts, *longest, scale, window_size):
+def flash_semantics(
+    query, key, value, query_starts, key_starts, *longest, scale, window_size, enable_gqa
+):
     """What FlashAttention 2.1 and later document, which runs on CUDA only."""
     sizes = query_starts.diff().tolist(), key_starts.diff().tolist()
     assert longest == tuple(map(max, sizes))
@@ -64,15 +68,18 @@ def flash_semantics(query, key, value, query_starts, key_starts, *longest, scale
             mask = mask.triu(len(k) - len(q) - window_size[0])
         heads_first = (x.transpose(0, 1) for x in (q, k, v))
         outputs.append(
-            scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(0, 1)
+            scaled_dot_product_attention(
+                *heads_first, mask, scale=scale, enable_gqa=enable_gqa
+            ).transpose(0, 1)
         )
     return torch.cat(outputs)
 
 
 @pytest.mark.parametrize("window", [None, 3])
 def test_the_varlen_call_describes_the_same_attention(window, monkeypatch):
-    monkeypatch.setattr(tree_attention, "varlen_attn", flash_semantics)
+    monkeypatch.setattr(varlen_attention, "varlen_attn", flash_semantics)
+    monkeypatch.setattr(varlen_attention, "KEYS_PER_NODE", 1)
     (tree,) = pack(random_sequences(0), budget=1000)
-    inputs = Layer(0, 0.4, window, None), *(torch.randn(tree.size, h, 8) for h in (4, 2, 2))
-    expected = TiledAttention(tree, CPU)(*inputs)
+    inputs = Layer(0.4, window, None), *(torch.randn(tree.size, h, 8) for h in (4, 2, 2))
+    expected = TiledAttention(tree, Hardware(CPU, torch.float32))(*inputs)
     torch.testing.assert_close(VarlenAttention(tree, CPU)(*inputs), expected)

@@ -26,7 +26,7 @@ def flat(groups):
 
 
 def gradient(model):
-    return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
+    return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
 
 
 def weights(model):
@@ -59,10 +59,10 @@ def assert_close(actual, expected, tolerance=1e-4):
 @pytest.mark.parametrize("budget", [4, 40, 1000], ids=["checkpointed", "split", "whole"])
 @pytest.mark.parametrize("family", [*tiny.FAST, *tiny.PLAIN])
 def test_gradient_equals_a_padded_reference(model_of, family, budget, device, monkeypatch):
-    monkeypatch.setattr(tree_attention, "LEAST_TILE_QUERIES", 4)
+    monkeypatch.setattr(tree_attention, "TILE_QUERIES", {True: 4, False: 4})
     examples = flat(tiny.ragged_examples())
     policy = tiny.load_policy(model_of(family), device=device)
-    assert policy.fast == (family in tiny.FAST)
+    assert policy.fast == (family in tiny.FAST), policy.obstacle
     learner = make_learner(policy, token_budget=budget, temperature=0.7)
     learner.logit_rows = 45
     loss = learner.accumulate(examples, 9, FixedLogprobs())
@@ -75,7 +75,7 @@ def test_gradient_equals_a_padded_reference(model_of, family, budget, device, mo
 
 
 @pytest.mark.parametrize("budget", [4, 40, 1000])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
 @pytest.mark.parametrize("terms", [{}, {"kl": 0.3}, {"entropy": 0.4}], ids=str)
 def test_off_policy_losses_with_masks_equal_the_reference(model_of, family, budget, terms):
     rng = np.random.default_rng(1)
@@ -272,7 +272,7 @@ class Shapes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", ["llama", "granite"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_logits_exist_for_one_chunk_at_a_time(tmp_path, family):
     policy = tiny.load_policy(tiny.save_model(tmp_path, family, vocab_size=1009))
     learner = make_learner(policy, loss={"entropy": 0.1})
@@ -328,7 +328,7 @@ def with_masks(examples):
     return masked, masks
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_masked_tokens_are_read_and_not_trained(model_of, family):
     examples = flat(tiny.ragged_examples())
     masked, masks = with_masks(examples)

@@ -1,12 +1,12 @@
 """Decoding steps padded to a few fixed batch sizes, each replayed as a CUDA graph."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-from outrider.inference.kv_cache import SCRATCH
+from outrider.errors import first_line
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -19,52 +19,47 @@ def padded_size(rows: int) -> int:
 
 
 class CudaGraphRunner:
-    """Captures one CUDA graph per padded batch size on first use, and replays it afterwards.
+    """Captures a CUDA graph for each size and kind of step on first use, and replays it afterwards.
 
-    Padding rows use a spare batch slot and write to the scratch cache slot. On a CPU the padding is
-    the same, but the forward pass is called directly.
+    On a CPU, the step is called directly.
     """
 
-    def __init__(self, device: torch.device, spare_batch_slot: int) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.max_rows = padded_size(spare_batch_slot)
-        self.padding_41 = torch.tensor([[0], [0], [spare_batch_slot], [SCRATCH]])
-        self.logits_BV: Tensor | None = None
+        self.fault: str | None = None
+        """Why a capture failed, as it does if a model reads a tensor on the host."""
         self.reset()
 
     def reset(self) -> None:
         """Drop all graphs. A graph holds addresses, so it is stale once a tensor is replaced."""
-        self.replays: dict[int, tuple[Tensor, Callable[[], None]]] = {}
+        self.graphs: dict[Hashable, tuple[Tensor, torch.cuda.CUDAGraph, Tensor]] = {}
         self.pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
 
-    def run(self, forward: Forward, inputs_4B: Tensor) -> Tensor:
-        """Run one decoding step, and return (B, vocabulary) logits that the next step overwrites.
+    def run(self, forward: Forward, inputs: Tensor, kind: Hashable) -> Tensor:
+        """Return `forward(inputs)`, in memory that the next step overwrites.
 
-        The four rows of `inputs_4B` are the tokens, positions, batch slots and cache slots.
+        `inputs` is on the host. Steps with inputs of one shape and the same `kind` share a graph.
         """
-        rows = inputs_4B.shape[1]
-        size = padded_size(rows)
-        if size not in self.replays:
-            self.replays[size] = self._capture(forward, size)
-        buffer, replay = self.replays[size]
-        buffer.copy_(torch.cat([inputs_4B, self.padding_41.expand(-1, size - rows)], dim=1))
-        replay()
-        assert self.logits_BV is not None
-        return self.logits_BV[:rows]
-
-    def _capture(self, forward: Forward, size: int) -> tuple[Tensor, Callable[[], None]]:
-        buffer = self.padding_41.repeat(1, size).to(self.device)
-        warm_up = forward(buffer)  # compiles the kernels, which a capture cannot do
-        if self.logits_BV is None:
-            self.logits_BV = warm_up.new_empty(self.max_rows, warm_up.shape[1])
-        logits_BV = self.logits_BV[:size]
-
-        def step() -> None:
-            logits_BV.copy_(forward(buffer))
-
-        if self.device.type != "cuda":
-            return buffer, step
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.pool):
-            step()
-        return buffer, graph.replay
+        key = inputs.shape, kind
+        if key in self.graphs:
+            buffer, graph, output = self.graphs[key]
+            buffer.copy_(inputs)
+            graph.replay()
+            return output
+        # The first step runs as it is. That compiles kernels and allocates the cache, which a
+        # capture cannot do. A capture runs nothing, so no recurrent state advances twice.
+        buffer = inputs.to(self.device)
+        result = forward(buffer)
+        if self.device.type == "cuda" and not self.fault:
+            graph = torch.cuda.CUDAGraph()
+            try:
+                # A failed capture leaves its own stream current, which the first context undoes.
+                with torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
+                    with torch.cuda.graph(graph, pool=self.pool):
+                        output = forward(buffer)
+                self.graphs[key] = buffer, graph, output
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.fault = first_line(error)
+        return result

@@ -1,7 +1,8 @@
 """The built-in sampler: continuous batching over a KV cache in which no token is stored twice.
 
 Sequences that have the same tokens so far share one row of the forward pass, and fork when they
-sample different tokens. Scheduling depends on counts alone, never on time, so a run repeats
+sample different tokens. Those of a hybrid share only their prompt, as each has a recurrent state.
+Scheduling depends on counts alone, never on time, so a run repeats
 exactly.
 """
 
@@ -14,8 +15,8 @@ import torch
 from outrider.inference.base import Job, SamplerSettings
 from outrider.inference.batch import RunningBatch, SequenceState
 from outrider.inference.kv_cache import KvCacheAllocator
-from outrider.inference.model_runner import ModelRunner
-from outrider.inference.sampling import sample_tokens, uniforms
+from outrider.inference.model_runner import DecodeStep, ModelRunner
+from outrider.inference.sampling import uniforms
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import pack
 from outrider.types import Completion, Ints, Metrics
@@ -24,19 +25,31 @@ HEADROOM = 256
 """A sequence is admitted only if the cache has room for every running one to grow by this much."""
 REFILL_SHARE = 8
 """Admission waits until 1 / REFILL_SHARE of the batch slots are free, so prefills are batched."""
+PREFILL_TOKENS = {True: 8192, False: 1024}
+"""The tokens of one prefill pass, keyed by whether the device is a GPU."""
 
 
 class FastSampler:
-    """The built-in `Sampler`, for the model families of the fast path."""
+    """The built-in `Sampler`, for models on the fast path."""
 
-    def __init__(self, static_shapes: bool) -> None:
-        self.static_shapes = static_shapes
+    def __init__(self) -> None:
         self.engine: Engine | None = None
+        self.resident = False
+        """Whether `sleep` keeps the weights, the KV cache and the CUDA graphs for the next step."""
+        self._runner: ModelRunner | None = None
+        self._runner_sizes = 0, 0
 
     def update_weights(self, policy: Policy, settings: SamplerSettings) -> None:
         """Start an engine on the policy's current weights."""
         self.sleep()
-        self.engine = Engine(policy, settings, self.static_shapes)
+        sizes = settings.cache_tokens, settings.concurrent_rollouts
+        if self._runner and self._runner.policy is policy and sizes == self._runner_sizes:
+            self._runner.weights.reload()
+        else:
+            self.close()
+            self._runner, self._runner_sizes = ModelRunner(policy, *sizes), sizes
+        self._runner.compile(settings.params)
+        self.engine = Engine(self._runner, settings)
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
         assert self.engine
@@ -45,22 +58,27 @@ class FastSampler:
     def sleep(self) -> Metrics:
         metrics = self.engine.metrics() if self.engine else {}
         self.engine = None
-        # Otherwise the learner's long-lived tensors would reuse the KV cache's blocks and pin them.
-        torch.cuda.empty_cache()
+        if not self.resident or (self._runner and self._runner.weights.packed):
+            self.close()
         return metrics
+
+    def close(self) -> None:
+        """Free all the sampler's memory."""
+        if self._runner:
+            self._runner.weights.free()
+            self.engine = self._runner = None
+            # Otherwise the learner's lasting tensors would reuse the cache's blocks and pin them.
+            torch.cuda.empty_cache()
 
 
 class Engine:
     """The scheduler and decoding loop for one set of weights. A weight sync builds a new engine."""
 
-    def __init__(self, policy: Policy, settings: SamplerSettings, static_shapes: bool) -> None:
-        self.settings = settings
-        self.prefill_tokens = 8192 if policy.hardware.cuda else 1024
+    def __init__(self, runner: ModelRunner, settings: SamplerSettings) -> None:
+        self.runner, self.settings = runner, settings
+        self.prefill_tokens = PREFILL_TOKENS[runner.hardware.cuda]
         self.batch = RunningBatch(settings.concurrent_rollouts, settings.params.max_new_tokens)
         self.allocator = KvCacheAllocator(settings.cache_tokens)
-        self.runner = ModelRunner(
-            policy, settings.cache_tokens, settings.concurrent_rollouts, static_shapes
-        )
         self.waiting: deque[SequenceState] = deque()
         self.done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
         self.prefix_cache: dict[bytes, Ints] = {}
@@ -120,18 +138,18 @@ class Engine:
                 new.append(sequences)
         for tree in pack([sequences[0].tokens[:-1] for sequences in new], self.prefill_tokens):
             cache_slots = self.allocator.allocate(tree.size)
-            if tree.size:
-                self.runner.prefill(tree, cache_slots)
-                self.forwarded += tree.size
-            for member, path in zip(tree.members, tree.paths, strict=True):
-                self._start(new[member], cache_slots[path])
+            members = zip(tree.members, tree.paths, strict=True)
+            batch_slots = [self._start(new[member], cache_slots[path]) for member, path in members]
+            self.runner.prefill(tree, cache_slots, batch_slots)
+            self.forwarded += tree.size
 
-    def _start(self, sequences: list[SequenceState], cached: Ints) -> None:
+    def _start(self, sequences: list[SequenceState], cached: Ints) -> Ints:
         batch_slots = self.batch.add(sequences, cached)
         self.allocator.retain(cached, len(sequences))
         longest_prompt = max(len(sequence.job.prompt) for sequence in sequences)
         self.runner.grow_table(longest_prompt + self.settings.params.max_new_tokens)
         self.runner.write_prefix(batch_slots, cached)
+        return batch_slots
 
     def _make_room(self) -> None:
         """Preempt the newest sequences while the cache is full. They are prefilled again later."""
@@ -142,18 +160,15 @@ class Engine:
     def _step(self) -> list[SequenceState]:
         """Sample one token for every running sequence, and return the sequences that this ends."""
         batch, running = self.batch, self.batch.running
-        # Identical sequences share a row of the forward pass, which one of them, the leader, runs.
-        identity = batch.parent[running] << 32 | batch.token[running]
-        _, first, rows = np.unique(identity, return_index=True, return_inverse=True)
-        leaders, cache_slots = running[first], self.allocator.allocate(len(first))
-        self.allocator.retain(cache_slots[rows])
-        self.runner.write_table(running, batch.position[running], cache_slots[rows])
-        logits = self.runner.step(
-            batch.token[leaders], batch.position[leaders], leaders, cache_slots
-        )
-        randoms = uniforms(batch.seed[running], batch.generated[running])
-        tokens, logprobs, entropies = sample_tokens(logits, rows, randoms, self.settings.params)
-        batch.advance(running, cache_slots[rows], tokens, logprobs, entropies)
+        tokens, positions = batch.token[running], batch.position[running]
+        identity = running if self.runner.recurrent else batch.parent[running] << 32 | tokens
+        _, leaders, rows = np.unique(identity, return_index=True, return_inverse=True)
+        cache_slots = self.allocator.allocate(len(leaders))[rows]
+        self.allocator.retain(cache_slots)
+        random_bits = uniforms(batch.seed[running], batch.generated[running]).view(np.int64)
+        step = DecodeStep(tokens, positions, running, cache_slots, rows, random_bits, leaders)
+        tokens, logprobs, entropies = self.runner.step(step, self.settings.params)
+        batch.advance(running, cache_slots, tokens, logprobs, entropies)
         self.forwarded += len(leaders)
         self.running_per_step.append(len(running))
 
@@ -169,9 +184,10 @@ class Engine:
         lengths = self.batch.position[batch_slots]
         cache_slots = self.runner.read_table(batch_slots, int(lengths.max()))
         sequences = list(map(self.batch.remove, batch_slots.tolist(), finished))
-        row_of_job = {sequence.job: row for row, sequence in enumerate(sequences)}
-        for job, row in row_of_job.items():
-            self._cache_prompt(job.prompt, cache_slots[row])
+        if not self.runner.recurrent:  # a hybrid's state at the end of the prompt is gone by now
+            row_of_job = {sequence.job: row for row, sequence in enumerate(sequences)}
+            for job, row in row_of_job.items():
+                self._cache_prompt(job.prompt, cache_slots[row])
         self.allocator.release(cache_slots[np.arange(cache_slots.shape[1]) < lengths[:, None]])
         return sequences
 

@@ -1,11 +1,27 @@
 """Bookkeeping for the KV cache: one slot per distinct token, shared by reference counting."""
 
+from typing import NamedTuple
+
 import numpy as np
+from torch import Tensor
 
 from outrider.types import Ints
 
 SCRATCH = 0
 """A slot that is never allocated. The padding rows of a fixed-size batch write to it."""
+
+
+class DecodeRows(NamedTuple):
+    """The rows of one decoding step, each with one new token, and where their tokens are cached.
+
+    `table[batch_slot, position]` is the cache slot of a sequence's token, like vLLM's block table
+    with one-token blocks. It already includes the new tokens.
+    """
+
+    table: Tensor
+    batch_slots_B: Tensor
+    positions_B: Tensor
+    cache_slots_B: Tensor
 
 
 class KvCacheAllocator:

@@ -1,47 +1,64 @@
-"""The sampler's work on the device: the KV cache, and the forward passes that fill it."""
+"""The sampler's work on the device: the forward passes, the KV cache, and drawing tokens."""
 
-from collections.abc import Callable
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.inference.cuda_graphs import CudaGraphRunner
-from outrider.inference.sparse_attention import SparseAttention
-from outrider.models.attention import Layer, hidden_states, logit_cap, soft_cap
-from outrider.models.memory import key_value_shape
+from outrider.config.sampling import SamplingParams
+from outrider.inference.cuda_graphs import CudaGraphRunner, padded_size
+from outrider.inference.kv_cache import SCRATCH, DecodeRows
+from outrider.inference.mixers import Decode, DecodeAttention, ModelMemory, Prefill, run_model
+from outrider.inference.sampling import draw, on_host
+from outrider.inference.stock_attention import stock_attention
+from outrider.inference.weights import SamplerModel
+from outrider.models.hardware import Hardware
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import PrefixTree
-from outrider.models.tree_attention import attend_over
-from outrider.types import Ints
+from outrider.models.tree_mixer import TreeMixer
+from outrider.types import Floats, Ints
+
+logger = logging.getLogger(__name__)
+
+WARM_UP_ROWS = 61
+
+
+class DecodeStep(NamedTuple):
+    """The inputs of one decoding step, with an entry for each running sequence.
+
+    Sequences with the same tokens share a row of the forward pass, which their leader runs.
+    """
+
+    tokens: Ints
+    positions: Ints
+    batch_slots: Ints
+    cache_slots: Ints
+    rows: Ints
+    random_bits: Ints
+    """The bits of the float64 in [0, 1) with which each sequence draws its token."""
+    leaders: Ints
+    """For each row, the index of a sequence that has it."""
 
 
 class ModelRunner:
-    """Runs prefill and decoding passes, and owns the KV cache that they read and write.
+    """Runs prefill and decoding passes, and owns the memory that they read and write.
 
-    `table[batch_slot, position]` is the cache slot of a sequence's token, like vLLM's block table
-    with one-token blocks. Each layer's keys and values have the shape (cache slots, key-value
-    heads, head size). With `static`, decoding uses CUDA graphs and the Triton kernel.
+    One more batch slot and one more cache slot than asked for take the padding of CUDA graphs.
     """
 
-    def __init__(self, policy: Policy, cache_slots: int, batch_slots: int, static: bool) -> None:
-        self.model, self.hardware = policy.for_sampling(), policy.hardware
-        self.device = self.hardware.device
-        layers, heads, size = key_value_shape(self.model.config)
-        # The CPU's sparse products exist in fp32 only.
-        self.dtype = self.hardware.dtype if static else torch.float32
-        empty = torch.empty(0, heads, size, dtype=self.dtype, device=self.device)
-        self.keys, self.values = [empty] * layers, [empty] * layers
-        self.max_cache_slots = cache_slots + 1
-        if static:
-            self._reserve(cache_slots)
+    def __init__(self, policy: Policy, cache_slots: int, batch_slots: int) -> None:
+        assert policy.fast_path
+        self.policy, self.hardware, self.device = policy, policy.hardware, policy.hardware.device
+        self.head, self.recurrent = policy.fast_path.head, bool(policy.fast_path.state_numbers)
+        self.weights, self.spare_slot = SamplerModel(policy), batch_slots
+        self.memory = ModelMemory(cache_slots + 1, batch_slots + 1)
         self.table = torch.zeros(batch_slots + 1, 1, dtype=torch.int32, device=self.device)
-        self.graphs = CudaGraphRunner(self.device, spare_batch_slot=batch_slots) if static else None
-        self.attention: Callable[..., Callable[..., Tensor]] = SparseAttention
-        if static:
-            from outrider.inference.triton_attention import TritonAttention
-
-            self.attention = TritonAttention
+        self.graphs = CudaGraphRunner(self.device) if self.hardware.cuda_graphs else None
+        self.attention = _decode_attention(self.hardware)
 
     def grow_table(self, length: int) -> None:
         """Make sure that the table has room for sequences of `length` tokens."""
@@ -50,13 +67,6 @@ class ModelRunner:
             self.table = torch.nn.functional.pad(self.table, (0, missing))
             if self.graphs:
                 self.graphs.reset()
-
-    def write_table(self, batch_slots: Ints, positions: Ints, cache_slots: Ints) -> None:
-        """Record the cache slot of one token for each sequence."""
-        entries = torch.as_tensor(
-            np.stack([batch_slots, positions, cache_slots]), device=self.device
-        )
-        self.table[entries[0], entries[1]] = entries[2].int()
 
     def write_prefix(self, batch_slots: Ints, cache_slots: Ints) -> None:
         """Record the same cache slots as the first tokens of each sequence."""
@@ -68,53 +78,86 @@ class ModelRunner:
         return self.table[torch.as_tensor(batch_slots, device=self.device), :length].cpu().numpy()
 
     @torch.no_grad()
-    def prefill(self, tree: PrefixTree, cache_slots: Ints) -> None:
-        """Run the model over `tree`, and store each node's keys and values in its cache slot."""
-        self._reserve(int(cache_slots.max()))
+    def prefill(self, tree: PrefixTree, cache_slots: Ints, batch_slots: list[Ints]) -> None:
+        """Run the model over `tree`, and store each node's keys and values in its cache slot.
+
+        `batch_slots` has, for each member, the sequences that continue it.
+        """
+        members = np.repeat(np.arange(len(batch_slots)), list(map(len, batch_slots)))
+        owners_2N = torch.as_tensor(
+            np.stack([np.concatenate(batch_slots), members]), device=self.device
+        )
+        if not tree.size:
+            return self.memory.forget(owners_2N[0])
         inputs = np.stack([tree.tokens, tree.positions, cache_slots])
         tokens_T, positions_T, cache_slots_T = torch.as_tensor(inputs, device=self.device)
-        over_tree = attend_over(tree, self.model.config, self.hardware)
-
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._store(layer, cache_slots_T, key, value)
-            return over_tree(layer, query, key, value)
-
+        mixer = Prefill(self.memory, TreeMixer(tree, self.hardware), cache_slots_T, *owners_2N)
         with self.hardware.autocast():
-            hidden_states(self.model, tokens_T, positions_T, attend)
+            run_model(self.weights.model, tokens_T, positions_T, mixer)
 
     @torch.no_grad()
-    def step(self, tokens: Ints, positions: Ints, batch_slots: Ints, cache_slots: Ints) -> Tensor:
-        """Run one new token per sequence, cache it, and return (sequences, vocabulary) logits."""
-        self._reserve(int(cache_slots.max()))
-        inputs_4B = torch.from_numpy(
-            np.stack([tokens, positions, batch_slots, cache_slots], dtype=np.int64)
-        )
+    def step(self, step: DecodeStep, params: SamplingParams) -> tuple[Ints, Floats, Floats]:
+        """Run and cache each sequence's newest token, and draw its next one.
+
+        Returns the tokens with their log-probs and entropies.
+        """
+        count = len(step.tokens)
+        size = padded_size(count) if self.graphs else count
+        inputs_7N = self._padding(size)
+        for padded, values in zip(inputs_7N, step, strict=True):
+            padded[: len(values)] = values
         if self.graphs:
-            return self.graphs.run(self._forward, inputs_4B)
-        return self._forward(inputs_4B)
+            forward = partial(self._forward, params, size)
+            drawn_3N = self.graphs.run(forward, torch.from_numpy(inputs_7N), _kind(params))
+            if self.graphs.fault:
+                logger.warning(f"This model decodes without CUDA graphs: {self.graphs.fault}")
+                self.policy.hardware = replace(self.hardware, cuda_graphs=False)
+                self.graphs = None
+        else:
+            inputs = torch.as_tensor(inputs_7N, device=self.device)
+            drawn_3N = self._forward(params, len(step.leaders), inputs)
+        return on_host(drawn_3N[:, :count])
 
-    def _forward(self, inputs_4B: Tensor) -> Tensor:
-        tokens_B, positions_B, batch_slots_B, cache_slots_B = inputs_4B
-        over_cache = self.attention(self.table, batch_slots_B, positions_B)
+    @torch.no_grad()
+    def compile(self, params: SamplingParams) -> None:
+        """Compile the layers, and the drawing of tokens, if the policy's compiler is enabled."""
 
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._store(layer, cache_slots_B, key, value)
-            return over_cache(layer, query, self.keys[layer.number], self.values[layer.number])
+        def work() -> None:
+            inputs = torch.as_tensor(self._padding(WARM_UP_ROWS), device=self.device)
+            self._forward(params, WARM_UP_ROWS, inputs)
 
+        self.policy.compiler.warm_up(_kind(params), work)
+
+    def _padding(self, size: int) -> Ints:
+        """Return a step of sequences in the spare slots, with rows that all repeat the last one."""
+        return np.tile([[0], [0], [self.spare_slot], [SCRATCH], [0], [0], [size - 1]], size)
+
+    def _forward(self, params: SamplingParams, row_count: int, inputs_7N: Tensor) -> Tensor:
+        _, positions_N, batch_slots_N, cache_slots_N, rows_N, bits_N, leaders_N = inputs_7N
+        self.table[batch_slots_N, positions_N] = cache_slots_N.int()
+        of_rows_4B = inputs_7N[:4].index_select(1, leaders_N[:row_count])
+        tokens_B, positions_B, batch_slots_B, cache_slots_B = of_rows_4B
+        rows = DecodeRows(self.table, batch_slots_B, positions_B, cache_slots_B)
+        model, mixer = self.weights.model, Decode(self.memory, rows, self.attention)
         with self.hardware.autocast():
-            logits_BV = self.model.lm_head(hidden_states(self.model, tokens_B, positions_B, attend))
-        return soft_cap(logits_BV.float(), logit_cap(self.model))
+            raw_BV = model.get_output_embeddings()(run_model(model, tokens_B, positions_B, mixer))
+        uniforms_N = bits_N.view(torch.float64)
+        return draw(raw_BV, rows_N, uniforms_N, params, self.head, self.policy.compiler)
 
-    def _reserve(self, slot: int) -> None:
-        """Grow the cache to include `slot`. CUDA graphs forbid moving it, so they reserve all."""
-        if slot < len(self.keys[0]):
-            return
-        count = min(slot * 3 // 2 + 1024, self.max_cache_slots)
-        for tensors in self.keys, self.values:
-            for layer, old in enumerate(tensors):
-                tensors[layer] = old.new_empty(count, *old.shape[1:])
-                tensors[layer][: len(old)] = old
 
-    def _store(self, layer: Layer, cache_slots: Tensor, key: Tensor, value: Tensor) -> None:
-        self.keys[layer.number].index_copy_(0, cache_slots, key.to(self.dtype))
-        self.values[layer.number].index_copy_(0, cache_slots, value.to(self.dtype))
+def _kind(params: SamplingParams) -> tuple[float, ...]:
+    """Return the settings that shape a decoding step's code."""
+    return params.temperature, params.top_p, params.top_k
+
+
+def _decode_attention(hardware: Hardware) -> DecodeAttention:
+    # Both kernels' libraries are slow to import, and Triton exists on Linux only.
+    if hardware.triton:
+        from outrider.inference.triton_attention import triton_attention
+
+        return triton_attention
+    if hardware.cuda:
+        return stock_attention
+    from outrider.inference.numba_attention import numba_attention
+
+    return numba_attention

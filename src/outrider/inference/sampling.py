@@ -8,6 +8,9 @@ from torch import Tensor
 
 from outrider.config.sampling import SamplingParams
 from outrider.errors import Diverged
+from outrider.models.compiler import Compiler
+from outrider.models.fast_path import Head
+from outrider.models.truncation import kept_tokens
 from outrider.types import Floats, Ints
 
 LARGEST_BLOCK = 128
@@ -22,48 +25,64 @@ def uniforms(seeds: Ints, positions: Ints) -> Floats:
 
 
 def sample_tokens(
-    logits_BV: Tensor,
-    rows_N: Ints,
-    uniforms_N: Floats,
-    params: SamplingParams,
+    logits_BV: Tensor, rows_N: Ints, uniforms_N: Floats, params: SamplingParams
 ) -> tuple[Ints, Floats, Floats]:
-    """Sample N tokens from (B, vocabulary) logits, and return them with log-probs and entropies.
+    """`draw` for a model's finished logits, with its other inputs and its results on the host."""
+    rows, randoms = (torch.as_tensor(x, device=logits_BV.device) for x in (rows_N, uniforms_N))
+    return on_host(draw(logits_BV, rows, randoms, params, Head(), Compiler()))
+
+
+def on_host(drawn_3N: Tensor) -> tuple[Ints, Floats, Floats]:
+    """Return the tokens, log-probs and entropies that `draw` gave, with one transfer."""
+    tokens, logprobs, entropies = drawn_3N.cpu().numpy()
+    if not np.isfinite(logprobs).all():
+        raise Diverged("The model's logits are not finite, so its weights have diverged.")
+    return tokens.astype(np.int64), logprobs.astype(np.float32), entropies.astype(np.float32)
+
+
+def draw(
+    raw_BV: Tensor,
+    rows_N: Tensor,
+    uniforms_N: Tensor,
+    params: SamplingParams,
+    head: Head,
+    compiler: Compiler,
+) -> Tensor:
+    """Sample N tokens from the LM head's output, and stack them with log-probs and entropies.
 
     Token i is sampled from row `rows_N[i]` with the random number `uniforms_N[i]`. Log-probs and
     entropies are those after temperature, top-k and top-p. The CDF is inverted in two levels, first
     to a block of the vocabulary and then to a token in it, which avoids a cumulative sum over the
-    whole vocabulary.
+    whole vocabulary. Nothing here waits for the device, so a CUDA graph can hold it.
     """
-    temperature, top_p, top_k = params.temperature, params.top_p, params.top_k
-    rows = torch.as_tensor(rows_N, device=logits_BV.device)
-    logits_BV = logits_BV.float()
-    if temperature not in (0, 1):
-        logits_BV = logits_BV / temperature
-    logprobs_BV = _filter_logits(logits_BV, top_p, top_k if temperature else 1).log_softmax(-1)
-    probs_BV = logprobs_BV.exp()
-    size = min(LARGEST_BLOCK, math.isqrt(probs_BV.shape[1]))
-    padding = -probs_BV.shape[1] % size
-    padded = torch.nn.functional.pad(probs_BV, (0, padding)) if padding else probs_BV
-    blocks = padded.unflatten(1, (-1, size))
-    block, rest = _invert_cdf(blocks.sum(-1)[rows], torch.as_tensor(uniforms_N, device=rows.device))
-    within, _ = _invert_cdf(blocks[rows, block], rest)
-    tokens = (block * size + within).clamp(max=probs_BV.shape[1] - 1)
-    logprobs = logprobs_BV[rows, tokens].cpu().numpy()
-    if not np.isfinite(logprobs).all():
-        raise Diverged("The model's logits are not finite, so its weights have diverged.")
-    entropies = -probs_BV.mul_(logprobs_BV).nansum(-1)[rows]
-    return tokens.cpu().numpy(), logprobs, entropies.cpu().numpy()
+    temperature, top_k = params.temperature or 1, params.top_k if params.temperature else 1
+    vocabulary = raw_BV.shape[1]
+    size = min(LARGEST_BLOCK, math.isqrt(vocabulary))
+    if params.top_p < 1 or top_k or vocabulary % size:
+        logits_BV = head.tempered(raw_BV, temperature)
+        if (kept_BV := kept_tokens(logits_BV, params.top_p, top_k)) is not None:
+            logits_BV = logits_BV.where(kept_BV, -torch.inf)
+        raw_BV = torch.nn.functional.pad(logits_BV, (0, -vocabulary % size), value=-torch.inf)
+        head, temperature = Head(), 1
+    raw_BKS = raw_BV.unflatten(1, (-1, size))
+    highest_B, masses_BK, moment_B = compiler.fused(_block_masses)(raw_BKS, head, temperature)
+    block, rest = _invert_cdf(masses_BK[rows_N], uniforms_N)
+    shifted_NS = head.tempered(raw_BKS[rows_N, block], temperature) - highest_B[rows_N, None]
+    within, _ = _invert_cdf(shifted_NS.exp(), rest)
+    tokens = (block * size + within).clamp(max=vocabulary - 1)
+    total_N = masses_BK.sum(-1)[rows_N]
+    logprobs = shifted_NS.gather(1, within[:, None])[:, 0] - total_N.log()
+    entropies = total_N.log() - moment_B[rows_N] / total_N
+    return torch.stack([each.double() for each in (tokens, logprobs, entropies)])
 
 
-def _filter_logits(logits_BV: Tensor, top_p: float, top_k: int) -> Tensor:
-    """Apply top-k, and then top-p to what remains, in the order of transformers and vLLM."""
-    if top_p == 1 and not top_k:
-        return logits_BV
-    values, tokens = logits_BV.topk(min(top_k or logits_BV.shape[1], logits_BV.shape[1]))
-    if top_p < 1:
-        probs = values.softmax(-1)
-        values = values.masked_fill(probs.cumsum(-1) - probs >= top_p, -torch.inf)
-    return torch.full_like(logits_BV, -torch.inf).scatter_(1, tokens, values)
+def _block_masses(raw_BKS: Tensor, head: Head, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With x = logit − the row's largest, return that, each block's Σ eˣ and each row's Σ x·eˣ."""
+    logits_BKS = head.tempered(raw_BKS, temperature)
+    highest_B = logits_BKS.amax((1, 2))
+    shifted_BKS = logits_BKS - highest_B[:, None, None]
+    weights_BKS = shifted_BKS.exp()
+    return highest_B, weights_BKS.sum(-1), shifted_BKS.mul_(weights_BKS).nansum(-1).sum(-1)
 
 
 def _invert_cdf(masses_NK: Tensor, uniforms_N: Tensor) -> tuple[Tensor, Tensor]:

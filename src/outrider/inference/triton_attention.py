@@ -1,7 +1,7 @@
-"""Decoding attention on CUDA: one kernel that reads each row's tokens through the slot table.
+"""Decoding attention on CUDA: Triton kernels that read each row's tokens through the slot table.
 
 Every shape is fixed by the batch size, and lengths are read on the device, so a CUDA graph can
-replay the kernel. As in Flash-Decoding, a row's tokens are split into parts that run in parallel.
+replay them. As in Flash-Decoding, a row's tokens are split into parts that run in parallel.
 Shapes: B rows, H query heads, G key-value heads, D head size, S cache slots, P parts.
 """
 
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.inference.kv_cache import DecodeRows
 from outrider.models.attention import Layer
 
 BUSY_PROGRAMS = 512
@@ -25,7 +26,7 @@ def attend_part(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """Attend the query heads of one key-value head of one row to one part of that row's tokens.
 
-    It stores the part's output and its log-sum-exp, by which the caller combines the parts.
+    It stores the part's output and its log-sum-exp, by which the parts are combined.
     """
     row, group, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     groups, parts = tl.num_programs(1), tl.num_programs(2)
@@ -82,25 +83,53 @@ def kernel_constants(layer: Layer, repeats: int, size: int) -> dict[str, float]:
     }
 
 
-class TritonAttention:
-    """Attention for one decoding step, computed by the Triton kernel."""
+@triton.jit
+def store_token(  # type: ignore[no-untyped-def]
+    new_keys, new_values, keys, values, cache_slots, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Copy one row's keys and values, of `WIDTH` numbers each, to its cache slot."""
+    row, cells = tl.program_id(0), tl.arange(0, BLOCK)
+    source, target = row * WIDTH + cells, tl.load(cache_slots + row) * WIDTH + cells
+    tl.store(keys + target, tl.load(new_keys + source, mask=cells < WIDTH), mask=cells < WIDTH)
+    tl.store(values + target, tl.load(new_values + source, mask=cells < WIDTH), mask=cells < WIDTH)
 
-    def __init__(self, table: Tensor, batch_slots_B: Tensor, positions_B: Tensor) -> None:
-        self.table, self.batch_slots_B, self.positions_B = table, batch_slots_B, positions_B
 
-    def __call__(
-        self, layer: Layer, query_BHD: Tensor, keys_SGD: Tensor, values_SGD: Tensor
-    ) -> Tensor:
-        """Attend each row's query to its cached tokens, and return (B, H, D)."""
-        (rows, heads, size), groups = query_BHD.shape, keys_SGD.shape[1]
-        parts = min(triton.cdiv(BUSY_PROGRAMS, rows * groups), MOST_PARTS)
-        outputs_BHPD = query_BHD.new_empty(rows, heads, parts, size, dtype=torch.float32)
-        log_sums_BHP = query_BHD.new_empty(rows, heads, parts, dtype=torch.float32)
-        attend_part[rows, groups, parts](
-            query_BHD.contiguous(), keys_SGD, values_SGD, self.table, self.batch_slots_B,
-            self.positions_B, outputs_BHPD, log_sums_BHP, self.table.shape[1], layer.scale,
-            **kernel_constants(layer, heads // groups, size),
-        )  # fmt: skip
-        if parts > 1:
-            outputs_BHPD = (outputs_BHPD * log_sums_BHP.softmax(-1)[..., None]).sum(2, keepdim=True)
-        return outputs_BHPD[:, :, 0].to(query_BHD.dtype)
+@triton.jit
+def combine_parts(  # type: ignore[no-untyped-def]
+    outputs, log_sums, combined, parts,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, PART_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Weigh the parts of one query head of one row by their shares of its attention."""
+    head, numbers, dims = tl.program_id(0), tl.arange(0, PART_BLOCK), tl.arange(0, SIZE_BLOCK)
+    results, real = head * parts + numbers, numbers < parts
+    log_sum = tl.load(log_sums + results, mask=real, other=float("-inf"))
+    shares = tl.exp(log_sum - tl.max(log_sum, 0))
+    present = real[:, None] & (dims[None, :] < SIZE)
+    output = tl.load(outputs + results[:, None] * SIZE + dims[None, :], mask=present, other=0.0)
+    mixed = tl.sum(output * shares[:, None], 0) / tl.sum(shares, 0)
+    tl.store(combined + head * SIZE + dims, mixed.to(combined.dtype.element_ty), mask=dims < SIZE)
+
+
+def triton_attention(
+    layer: Layer, rows: DecodeRows, query: Tensor, key: Tensor, value: Tensor, cache_2SGD: Tensor
+) -> Tensor:
+    """Store each row's key and value, attend its query to its tokens, and return (B, H, D)."""
+    (count, heads, size), groups, (keys, values) = query.shape, key.shape[1], cache_2SGD
+    width, constants = groups * size, kernel_constants(layer, heads // groups, size)
+    store_token[(count,)](
+        key, value, keys, values, rows.cache_slots_B, WIDTH=width,
+        BLOCK=triton.next_power_of_2(width),
+    )  # fmt: skip
+    parts = min(triton.cdiv(BUSY_PROGRAMS, count * groups), MOST_PARTS)
+    outputs_BHPD = query.new_empty(count, heads, parts, size, dtype=torch.float32)
+    log_sums_BHP = query.new_empty(count, heads, parts, dtype=torch.float32)
+    attend_part[count, groups, parts](
+        query, keys, values, rows.table, rows.batch_slots_B, rows.positions_B, outputs_BHPD,
+        log_sums_BHP, rows.table.shape[1], layer.scale, **constants,
+    )  # fmt: skip
+    output = torch.empty_like(query)
+    combine_parts[(count * heads,)](
+        outputs_BHPD, log_sums_BHP, output, parts, SIZE=size, SIZE_BLOCK=constants["SIZE_BLOCK"],
+        PART_BLOCK=MOST_PARTS,
+    )  # fmt: skip
+    return output

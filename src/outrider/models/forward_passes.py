@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider.models.attention import hidden_states
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import PrefixTree, pack
-from outrider.models.tree_attention import attend_over
+from outrider.models.tree_mixer import TreeMixer
 from outrider.types import Ints
 
 ForwardPass = tuple[list[int], Sequence[Ints], int, Callable[[Policy], Tensor]]
@@ -33,9 +33,8 @@ def _packed(inputs: list[Ints], budget: int) -> Iterator[ForwardPass]:
 def _tree_states(tree: PrefixTree, policy: Policy) -> Tensor:
     hardware = policy.hardware
     inputs = torch.as_tensor(np.stack([tree.tokens, tree.positions]), device=hardware.device)
-    attend = attend_over(tree, policy.model.config, hardware)
     with hardware.autocast():
-        return hidden_states(policy.model, inputs[0], inputs[1], attend)
+        return hidden_states(policy.model, inputs[0], inputs[1], TreeMixer(tree, hardware))
 
 
 def _padded(inputs: list[Ints], budget: int) -> Iterator[ForwardPass]:

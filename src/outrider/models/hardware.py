@@ -21,6 +21,10 @@ class Hardware:
 
     device: torch.device
     dtype: torch.dtype
+    flash_attention: bool = False
+    triton: bool = False
+    cuda_graphs: bool = False
+    """The three fast pieces of CUDA. `inference/cuda_checks.py` switches on those that work."""
 
     @property
     def cuda(self) -> bool:

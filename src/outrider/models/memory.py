@@ -12,7 +12,7 @@ CPU_MICRO_BATCH_BYTES = 1 << 30
 
 A CPU gains little from larger batches, so it gets less memory than is free.
 """
-LOGIT_BYTES = {True: 1 << 30, False: 30 << 20}
+LOGIT_BYTES = {True: 1 << 30, False: 192 << 20}
 """The size of one chunk of logits, keyed by whether the device is a GPU."""
 MOST_MICRO_BATCH_TOKENS = 32768
 LEAST_MICRO_BATCH_TOKENS = 512

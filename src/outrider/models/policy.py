@@ -16,12 +16,13 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from outrider import distributed
 from outrider.config.training import LoraConfig
 from outrider.errors import InputError, first_line
-from outrider.models.attention import IMPLEMENTATION
+from outrider.models.compiler import Compiler
+from outrider.models.fast_path import FastPath, Obstacle, enter_fast_path
 from outrider.models.folders import SHARDS
 from outrider.models.hardware import Hardware
-from outrider.models.inference_linear import InferenceLinear
 from outrider.models.rounding import rounded
 from outrider.models.source import MERGE_FIRST, ModelSource
+from outrider.models.working_weights import WorkingWeights
 from outrider.user_code.process import seeded, without_progress_bars
 
 T = TypeVar("T")
@@ -36,9 +37,8 @@ class Policy:
 
     source: ModelSource
     hardware: Hardware
-    fast: bool
-    """Whether the model uses Outrider's attention, and with it prefix trees and the fast sampler.
-    """
+    fast_path: FastPath | None
+    """Set if the model uses Outrider's attention, and with it prefix trees and the fast sampler."""
     model: PreTrainedModel
     """Always in eval mode: dropout would make the trained policy differ from the sampled one."""
     skeleton: PreTrainedModel
@@ -53,10 +53,20 @@ class Policy:
 
     Only the first rank keeps them, so that the merged model that it saves loses no precision.
     """
+    obstacle: str | None = None
+    """Why the model failed the check for the fast path, if it did."""
 
     def __post_init__(self) -> None:
         # Kept here, because during a pass FSDP puts unsharded tensors under the same names.
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
+        self.compiler = Compiler()
+        # FSDP casts the weights as it gathers them.
+        self.working = WorkingWeights(nn.Module() if self.root else self.model, self.hardware.dtype)
+
+    @property
+    def fast(self) -> bool:
+        """Whether the model is on the fast path."""
+        return self.fast_path is not None
 
     @classmethod
     def load(
@@ -74,8 +84,9 @@ class Policy:
     ) -> "Policy":
         """Load the model, add LoRA adapters and shard it, as the arguments ask.
 
-        `checkpoint` is a folder from which the trained weights are restored. `seed` fixes any
-        random initialisation, such as that of new adapters.
+        With `fast`, it takes the fast path if it can. `checkpoint` is a folder from which the
+        trained weights are restored. `seed` fixes any random initialisation, such as that of new
+        adapters.
         """
         lora = lora if lora and lora.rank else None
         full_training = train and not lora
@@ -85,8 +96,13 @@ class Policy:
         if full_training:
             dtype = "auto" if sharded else hardware.master  # sharding casts layer by layer
         with seeded(seed):
-            model = _read(source, checkpoint if full_training else None, dtype, fast)
-        model.to(CPU if sharded else hardware.device).requires_grad_(full_training)
+            model = _read(source, checkpoint if full_training else None, dtype)
+        model.to(CPU if sharded else hardware.device).requires_grad_(full_training).eval()
+        fast_path = obstacle = None
+        try:
+            fast_path = enter_fast_path(model, source.tokenizer) if fast else None
+        except Obstacle as error:
+            obstacle = str(error)
         skeleton = _with_weights(model, {n: p.to("meta") for n, p in model.named_parameters()})
         with seeded(seed):
             adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
@@ -94,16 +110,36 @@ class Policy:
         stored_dtype = getattr(source.config, "dtype", None)
         loses_precision = dtype == torch.bfloat16 and stored_dtype != torch.bfloat16
         if lora and train and loses_precision and distributed.is_first():
-            exact = _read(source, None, "auto", fast).named_parameters()
+            exact = _read(source, None, "auto").named_parameters()
             unrounded = {name: p.detach().clone() for name, p in exact if p.dtype != dtype}
         model.eval()
         if not (sharded or shards):
-            return cls(source, hardware, fast, model, skeleton, adapters, unrounded=unrounded)
+            return cls(
+                source,
+                hardware,
+                fast_path,
+                model,
+                skeleton,
+                adapters,
+                unrounded=unrounded,
+                obstacle=obstacle,
+            )
 
         from outrider.models import sharding  # slow to import
 
         root = sharding.shard(model, hardware, offload) if sharded else None
-        policy = cls(source, hardware, fast, model, skeleton, adapters, root, offload, unrounded)
+        policy = cls(
+            source,
+            hardware,
+            fast_path,
+            model,
+            skeleton,
+            adapters,
+            root,
+            offload,
+            unrounded,
+            obstacle,
+        )
         trained = policy.trainable()
         if shards and (missing := trained.keys() - sharding.load_tensors({**trained}, shards)):
             raise InputError(f"{shards} lacks {len(missing)} weights, such as {min(missing)}.")
@@ -154,16 +190,15 @@ class Policy:
             digest.update(picked.view(torch.int16).cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def sampling_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the weights to sample with: the model's own, unless they are merged or gathered."""
+        if self.adapters or self.root:
+            return self.weights(self.hardware.dtype)
+        return ((name, weight.detach()) for name, weight in self.parameters.items())
+
     def for_sampling(self) -> PreTrainedModel:
-        """Return a model for decoding, which shares every weight that needs no conversion."""
-        shared = not (self.adapters or self.root)
-        weights = self.parameters if shared else dict(self.weights(self.hardware.dtype))
-        model = _with_weights(self.skeleton, weights).to(self.hardware.device)
-        if self.fast:
-            for name, module in list(model.named_modules()):
-                if type(module) is nn.Linear:
-                    model.set_submodule(name, InferenceLinear(module, self.hardware))
-        return model
+        """Return a copy of the model's modules that has the `sampling_weights`."""
+        return _with_weights(self.skeleton, dict(self.sampling_weights())).to(self.hardware.device)
 
     def save_trained(self, folder: Path) -> None:
         """Save the weights that training changes: the adapters, or else the complete model."""
@@ -198,14 +233,13 @@ class Policy:
 
 
 @without_progress_bars()
-def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) -> PreTrainedModel:
+def _read(source: ModelSource, checkpoint: Path | None, dtype: Any) -> PreTrainedModel:
     weights = checkpoint or source.name
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             weights,
             revision=None if checkpoint else source.revision,
             dtype=dtype,
-            attn_implementation=IMPLEMENTATION if fast else None,
             output_loading_info=True,
         )
     except (OSError, SafetensorError) as error:
@@ -213,9 +247,7 @@ def _read(source: ModelSource, checkpoint: Path | None, dtype: Any, fast: bool) 
     if missing := report["missing_keys"]:  # transformers has filled them with random numbers
         raise InputError(f"{weights} lacks {len(missing)} weights, such as {min(missing)}.")
     if dtype == torch.bfloat16 and Path(weights, MERGED_FILE).exists():
-        exact = dict(
-            _read(replace(source, adapter=None), checkpoint, "auto", fast).named_parameters()
-        )
+        exact = dict(_read(replace(source, adapter=None), checkpoint, "auto").named_parameters())
         for name, weight in model.named_parameters():
             weight.data = rounded(exact.pop(name).data, weight.dtype)
     return _with_adapter_merged(model, source.adapter) if source.adapter else model

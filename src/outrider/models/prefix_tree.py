@@ -7,10 +7,29 @@ that start with the same words.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from outrider.types import Ints
+
+NO_NODE = -1
+
+
+class Segment(NamedTuple):
+    """The nodes from `start` up to `end`, which follow each other without a branch."""
+
+    start: int
+    end: int
+    parent: int
+    """The node before `start`, or NO_NODE."""
+    depth: int
+    """The number of segments before it on its path."""
+
+    @property
+    def length(self) -> int:
+        """The number of nodes."""
+        return self.end - self.start
 
 
 @dataclass
@@ -48,6 +67,27 @@ class PrefixTree:
         """The position of each node in its sequences."""
         pairs = zip(self.paths, self.runs, strict=True)
         return np.concatenate([np.arange(len(path) - len(run), len(path)) for path, run in pairs])
+
+    @property
+    def parents(self) -> Ints:
+        """The node before each node in its sequences, or NO_NODE."""
+        parents = np.arange(self.size) - 1
+        for path, run in zip(self.paths, self.runs, strict=True):
+            if len(run):
+                parents[path[-len(run)]] = path[-len(run) - 1] if len(run) < len(path) else NO_NODE
+        return parents
+
+    def segments(self) -> list[Segment]:
+        """Cut the tree wherever it branches or a member ends."""
+        parents = self.parents
+        branches = parents[parents != np.arange(self.size) - 1]
+        last_nodes = {*branches.tolist(), *(int(path[-1]) for path in self.paths if len(path))}
+        segments, depths = [], {NO_NODE: 0}
+        for start, end in pairwise(sorted(node + 1 for node in last_nodes | {NO_NODE})):
+            parent = int(parents[start])
+            segments.append(Segment(start, end, parent, depths[parent]))
+            depths[end - 1] = depths[parent] + 1
+        return segments
 
 
 def pack(sequences: Sequence[Ints], budget: int) -> Iterator[PrefixTree]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from outrider import distributed
 from outrider.errors import InputError
+from outrider.models.compiler import decoder_layers
 from outrider.models.forward_passes import forward_passes
 from outrider.models.hidden_states import HiddenStates
 from outrider.models.policy import Policy
@@ -96,9 +96,7 @@ def _up_to_the_middle(run: Callable[[Policy], Tensor], frozen: Policy) -> None:
 @contextmanager
 def _recording_states(model: nn.Module) -> Iterator[dict[str, Floats]]:
     """Record the outputs of the first and the middle layer, and end each pass at the latter."""
-    layers = [
-        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
-    ]
+    layers = decoder_layers(model)
     if not layers:
         raise InputError(f"The layers of a {type(model).__name__} cannot be read for strategies.")
     recorded: dict[str, Floats] = {}

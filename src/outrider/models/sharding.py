@@ -11,9 +11,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from outrider import distributed
+from outrider.models.compiler import decoder_layers
 from outrider.models.hardware import Hardware
 
 
@@ -45,7 +45,7 @@ def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.cuda)
     root = Root(model)
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    layers = decoder_layers(model)
     for module in *layers, root:
         for weight in module.parameters():
             if weight.requires_grad and weight.dtype != hardware.master:

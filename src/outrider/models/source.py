@@ -23,7 +23,6 @@ from outrider.lab.pretrain import lab_model
 from outrider.models.folders import ADAPTER_FILE, refuse_shards
 from outrider.storage import read_json
 
-FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
 MERGE_FIRST = (
     "Merge it into its model with peft's merge_and_unload, save both, and give that folder."
 )
@@ -79,17 +78,18 @@ class ModelSource:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
-    def fast_path_obstacle(self) -> str | None:
-        """The reason why the model cannot use the fast path, or None if it can."""
-        if self.config.model_type not in FAST_FAMILIES:
-            return f"{self.config.model_type} models have no fast path"
-        if getattr(self.config, "use_bidirectional_attention", False):
-            return "its attention is not causal"
-        # These rescale by the longest sequence in the batch, so packing would change the result.
-        rope = self.config.rope_parameters
-        variants = [rope] if "rope_type" in rope else rope.values()
-        if any(variant["rope_type"] in ("dynamic", "longrope") for variant in variants):
-            return "its rotary embedding depends on the sequence length"
+    def packed_length_limit(self) -> int | None:
+        """The longest sequence on the fast path, if there is a limit.
+
+        Beyond it, some rotary embeddings rescale by the longest sequence of the batch, so packing
+        would change the result.
+        """
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        for variant in [rope] if "rope_type" in rope else filter(None, rope.values()):
+            if variant["rope_type"] == "longrope":
+                return variant["original_max_position_embeddings"]
+            if variant["rope_type"] == "dynamic":
+                return self.context_length
         return None
 
 

@@ -1,6 +1,7 @@
 """The runtime: a model, its tokenised problems and its rewards, ready to produce rollouts."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -11,18 +12,21 @@ import numpy as np
 from outrider import distributed
 from outrider.config.engine import RunConfig
 from outrider.config.sampling import SamplingParams
+from outrider.config.training import TrainConfig
 from outrider.data.dataset import LoadedDataset
 from outrider.data.problem_set import ProblemSet
 from outrider.data.prompts import PromptBuilder
 from outrider.errors import InputError
 from outrider.inference.base import Sampler, SamplerSettings
+from outrider.inference.cuda_checks import with_working_kernels
 from outrider.inference.engine import FastSampler
 from outrider.inference.generate import PlainSampler
 from outrider.inference.stop_strings import StopStrings, before_stop
+from outrider.models.compiler import compiling_pays
 from outrider.models.hardware import choose_hardware
 from outrider.models.memory import MemoryModel, least_free_bytes
 from outrider.models.policy import Policy
-from outrider.models.source import FAST_FAMILIES, ModelSource
+from outrider.models.source import ModelSource
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt
 from outrider.rollouts.generator import RolloutGenerator, RolloutJob
@@ -31,6 +35,8 @@ from outrider.types import Completion
 
 logger = logging.getLogger(__name__)
 
+USUAL_RESPONSE_TOKENS = 200
+"""A low guess at the length of a response, for judging how long a run will take."""
 METHOD_PROMPT_TOKENS = 4096
 """Spare length for the prompts that a method builds, since vLLM fixes its maximum at start-up."""
 
@@ -52,7 +58,7 @@ class Runtime:
         """Each data set comes with the length limit of its responses."""
         self.config, self.source = config, source
         self.hardware = choose_hardware(config.device, config.precision)
-        _check_sampler(config, source)
+        _check_sampler(config)
         self.builder = PromptBuilder(config, source.tokenizer)
         self.problem_sets = [self._tokenise(*each) for each in datasets]
         pairs = zip(self.problem_sets, datasets, strict=True)
@@ -71,8 +77,15 @@ class Runtime:
     def load_policy(self, **training: Any) -> Policy:
         """Load the model, with the keywords of `Policy.load`, and make a sampler for it."""
         config, source = self.config, self.source
-        obstacle = source.fast_path_obstacle if config.fast_path else "--no-fast-path"
+        obstacle, limit = None if config.fast_path else "--no-fast-path", source.packed_length_limit
+        if limit and limit < self.longest:
+            obstacle = f"its rotary embedding depends on the batch beyond {limit:,} tokens"
         policy = Policy.load(source, self.hardware, not obstacle, seed=config.seed, **training)
+        if policy.fast_path:
+            shapes = list(dict.fromkeys(policy.fast_path.attention))
+            policy.hardware = with_working_kernels(self.hardware, shapes)
+        self.compile = self._compiling_pays(policy) if config.compile is None else config.compile
+        policy.compiler.enabled = self.compile and policy.fast
         self.room = self.cache_tokens = config.cache_tokens or self._fitting_cache(policy)
         if config.sampler == "vllm":
             from outrider.inference.vllm import VllmSampler
@@ -80,7 +93,10 @@ class Runtime:
             self.room = self.longest + (METHOD_PROMPT_TOKENS if training else 0)
             self.sampler = VllmSampler(policy, config.vllm, self.room, config.concurrent_rollouts)
         else:
-            self.sampler = FastSampler(self.hardware.cuda) if policy.fast else PlainSampler()
+            self.sampler = FastSampler() if policy.fast else PlainSampler()
+        if limit and policy.fast:
+            self.room = min(self.room, limit)
+        obstacle = obstacle or policy.obstacle
         path = f"plain path ({obstacle})" if obstacle else "fast path"
         name = source.adapter or source.name
         logger.info(f"{name}: {path}, {self.hardware.device}, {self.hardware.precision}")
@@ -89,7 +105,8 @@ class Runtime:
     def choices(self) -> dict[str, Any]:
         """Return the values chosen for the settings that depend on the hardware or the Hub."""
         precision, revision = self.hardware.precision, self.source.revision
-        return {"precision": precision, "revision": revision, "cache_tokens": self.cache_tokens}
+        sized = {"cache_tokens": self.cache_tokens, "compile": self.compile}
+        return {"precision": precision, "revision": revision, **sized}
 
     def update_weights(self, policy: Policy, params: SamplingParams) -> None:
         """Give the sampler the policy's current weights, to sample with these settings."""
@@ -123,6 +140,20 @@ class Runtime:
         }
         return [texts[each] for each in ids]
 
+    def _compiling_pays(self, policy: Policy) -> bool:
+        """Decide from the settings alone, so that the same command always runs the same code."""
+        config = self.config
+        length = min(config.max_new_tokens, USUAL_RESPONSE_TOKENS)
+        if isinstance(config, TrainConfig):
+            at_once = config.prompts_per_step * config.group_size
+            tokens = min(config.steps * at_once * length, config.total_tokens or math.inf)
+        else:
+            at_once = config.concurrent_rollouts
+            tokens = sum(map(len, self.problem_sets)) * getattr(config, "samples", 1) * length
+        per_token = (6 if policy.trainable() else 2) * policy.model.num_parameters()
+        flops = tokens * per_token / distributed.world_size()
+        return compiling_pays(flops, tokens / at_once, self.hardware.cuda)
+
     def _fitting_cache(self, policy: Policy) -> int:
         fitting = MemoryModel.of(policy).cache_tokens(least_free_bytes(policy))
         return max(self.longest, min(fitting, self.longest * self.config.concurrent_rollouts))
@@ -142,11 +173,9 @@ class Runtime:
         return problems
 
 
-def _check_sampler(config: RunConfig, source: ModelSource) -> None:
+def _check_sampler(config: RunConfig) -> None:
     if config.sampler != "vllm":
         return
-    if source.config.model_type not in FAST_FAMILIES:
-        raise InputError(f"--sampler vllm takes {', '.join(FAST_FAMILIES)} models.")
     if getattr(config, "dry_run", False):
         return
     if (ranks := distributed.world_size()) % config.team:

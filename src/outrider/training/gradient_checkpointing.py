@@ -1,33 +1,37 @@
 """Two ways to store fewer activations for the backward pass. Neither changes the gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from outrider.models.compiler import layers_running
+from outrider.models.policy import Policy
 
 
 @contextmanager
-def checkpointing_layers(model: nn.Module) -> Iterator[None]:
-    """Apply gradient checkpointing to each decoder layer.
+def saving_memory(policy: Policy, checkpointing: bool) -> Iterator[None]:
+    """Run the layers with gradient checkpointing, or else keep fewer of their activations.
 
-    The version in transformers needs train mode, which would switch dropout on.
+    The checkpointing in transformers needs train mode, which would switch dropout on.
     """
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+
+    def forward_of(layer: nn.Module) -> Callable[..., Any]:
+        forward = policy.compiler.layer_forward(layer)
+        return partial(checkpoint, forward, use_reentrant=False) if checkpointing else forward
+
+    # A compiled layer makes its own choice of what to compute again.
+    by_hooks = not (checkpointing or policy.compiler.enabled)
+    with layers_running(policy.model, forward_of):  # noqa: SIM117
+        with _recomputing_elementwise() if by_hooks else nullcontext():
+            yield
 
 
-def recomputing_elementwise() -> saved_tensors_hooks:
+def _recomputing_elementwise() -> saved_tensors_hooks:
     """Recompute, in the backward pass, the elementwise results whose inputs are saved anyway.
 
     The outputs of norms and gates are two fifths of a layer's activations, and recomputing one

@@ -16,7 +16,7 @@ from outrider.errors import Diverged
 from outrider.models.memory import MemoryModel
 from outrider.models.policy import Policy
 from outrider.models.reference import ReferenceModel
-from outrider.training.gradient_checkpointing import checkpointing_layers, recomputing_elementwise
+from outrider.training.gradient_checkpointing import saving_memory
 from outrider.training.logprobs import OutputLayer
 from outrider.training.loss import FixedLogprobs, Logprobs, MicroBatchLoss
 from outrider.training.micro_batches import MicroBatch, micro_batches
@@ -28,6 +28,7 @@ FILLER = TrainingSample(
     _TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN
 )
 """A sample of zero weight. A rank that is out of work runs it to keep up with the collectives."""
+WARM_UP_TOKENS = 203
 LARGEST_FALL, CHECKED_SAMPLES = 2.5, 8
 """A step has diverged if the log-probs of its own rollouts fall by more than LARGEST_FALL nats per
 token, in the median of about CHECKED_SAMPLES of them. A healthy step costs hundredths."""
@@ -58,13 +59,28 @@ class Learner:
         self.passes, self.totals = 0, Counter[str]()
         self.weight_norm = self.optimizer.weight_norm()
 
+    def compile(self) -> None:
+        """Compile the passes that `update` will run, if the policy's compiler is enabled."""
+        tokens = np.arange(WARM_UP_TOKENS, dtype=np.int32) % 2
+        zeros = np.zeros(len(tokens))
+        samples = [TrainingSample(tokens[:3], Completion(tokens, zeros, zeros, True), 1.0)]
+
+        def work() -> None:
+            self.accumulate(samples, 1, FixedLogprobs())
+            if self.config.minibatches > 1:
+                self.score(samples)
+
+        self.policy.compiler.warm_up("learning", work)
+        self.optimizer.adam.zero_grad()
+        self.policy.working.discard()
+
     def update(self, batch: Batch, step: int = 1) -> Metrics:
         """Train on a batch, with one optimiser step per mini-batch and epoch, and return metrics.
 
         Raises Diverged if the updates have ruined the weights.
         """
         lr, self.passes, self.totals = learning_rate(self.config, step), 0, Counter[str]()
-        splits = _split(batch, self.config.minibatches)
+        splits = _split(batch, batch.minibatches or self.config.minibatches)
         global_minibatches = [kept for s in splits if (kept := list(filter(self._has_loss, s)))]
         trained = list(chain.from_iterable(global_minibatches))
         minibatches = list(map(_local_share, global_minibatches))
@@ -77,12 +93,16 @@ class Learner:
         losses, norms = [], []
         for minibatch in minibatches * self.config.epochs:
             losses.append(self.accumulate(minibatch, batch.divisor / len(splits), fixed))
+            self.policy.working.discard()
             norms.append(self.optimizer.step(lr))
         if any(np.isfinite(norms)):
             self._check_for_divergence(list(chain.from_iterable(minibatches)), fixed.old)
         # With nothing to train, one sequence still shows whether sampler and learner agree.
         first_sample = _local_share([s for split in splits[:1] for s in split[:1]])
         finite = [norm for norm in norms if np.isfinite(norm)]
+        gap = mean_gap(fixed.old if trained else self.score(first_sample))
+        self.policy.working.discard()
+        tokens = self.totals.pop("tokens", 0) or 1
         return {
             "lr": lr,
             "trained_rollouts": len(trained),
@@ -91,8 +111,8 @@ class Learner:
             "loss": float(np.mean(losses)) if finite and finite == norms else None,
             "grad_norm": float(np.mean(finite)) if finite else None,
             "discarded_updates": len(norms) - len(finite),
-            "logprob_gap": mean_gap(fixed.old if trained else self.score(first_sample)),
-            **{k: v / (self.totals["tokens"] or 1) for k, v in self.totals.items() if "/" in k},
+            "logprob_gap": gap,
+            **{name: total / tokens for name, total in self.totals.items() if name != "loss"},
         }
 
     def accumulate(
@@ -100,8 +120,10 @@ class Learner:
     ) -> float:
         """Add the gradient of every rank's samples to the model's, and return their loss."""
         local = Counter[str]()
-        for batch in self._micro_batches(samples):
-            local.update(self._backward(batch, normaliser, fixed))
+        output = self._output_layer(self.policy)
+        with self.policy.working.in_place():
+            for batch in self._micro_batches(samples):
+                local.update(self._backward(batch, output, normaliser, fixed))
         of_ranks = distributed.gather(local)
         for totals in of_ranks:
             self.totals.update(totals)
@@ -111,9 +133,12 @@ class Learner:
     def score(self, samples: Iterable[TrainingSample], policy: Policy | None = None) -> Logprobs:
         """Return each sample's token log-probs under `policy`, by default the one in training."""
         scores: Logprobs = {}
+        policy = policy or self.policy
+        output = self._output_layer(policy)
         for batch in self._micro_batches(list(samples)):
-            states, output = self._forward(batch, policy or self.policy)
-            scores |= batch.split(output.logprobs(states, batch))
+            with policy.working.in_place():
+                states = _forward(batch, policy, checkpointing=False)
+                scores |= batch.split(output.logprobs(states, batch))
         return scores
 
     def _check_for_divergence(self, samples: list[TrainingSample], old: Logprobs) -> None:
@@ -141,9 +166,8 @@ class Learner:
             how = f"fell by {nats:.3g} nats a token" if nats < 1e30 else "is no longer finite"
             raise Diverged(f"The log-probability of the step's own rollouts {how}.")
 
-    def _forward(self, batch: MicroBatch, policy: Policy) -> tuple[Tensor, OutputLayer]:
-        states = policy.run(lambda: batch.states(policy))
-        return states, OutputLayer(policy, self.config.temperature, self.logit_rows)
+    def _output_layer(self, policy: Policy) -> OutputLayer:
+        return OutputLayer(policy, self.config.sampling, self.logit_rows)
 
     def _has_loss(self, sample: TrainingSample) -> bool:
         """Whether any term of the sample's loss is other than zero."""
@@ -159,20 +183,27 @@ class Learner:
             lambda: next(micro_batches([FILLER], budget, self.policy.fast)),
         )
 
-    def _backward(self, batch: MicroBatch, normaliser: float, fixed: FixedLogprobs) -> Counter[str]:
+    def _backward(
+        self, batch: MicroBatch, output: OutputLayer, normaliser: float, fixed: FixedLogprobs
+    ) -> Counter[str]:
         """Add one micro-batch's gradient to the model's, and return its totals."""
         self.passes += 1
         # Only a single long sequence can exceed the budget. Checkpointing makes it fit in memory.
         recompute = self.config.recompute or batch.size > self.token_budget
-        with checkpointing_layers(self.policy.model) if recompute else recomputing_elementwise():
-            states, output = self._forward(batch, self.policy)
-        current = partial(output.logprobs, states, batch)
+        states = _forward(batch, self.policy, bool(recompute))
+        # The loss may ask for these while `output` holds a chunk's logits.
+        current = partial(self._output_layer(self.policy).logprobs, states, batch)
         config, hardware = self.config.loss, self.policy.hardware
         loss = MicroBatchLoss(batch, self.objective, config, hardware, normaliser, fixed, current)
         logprobs = output.backward(states, batch, loss, config.entropy > 0)
         if batch.samples[0] not in fixed.old:
             fixed.old |= batch.split(logprobs)
         return loss.totals()
+
+
+def _forward(batch: MicroBatch, policy: Policy, checkpointing: bool) -> Tensor:
+    with saving_memory(policy, checkpointing):
+        return policy.run(lambda: batch.states(policy))
 
 
 def _split(batch: Batch, count: int) -> list[list[TrainingSample]]:

@@ -1,47 +1,83 @@
 """Log-probs and their gradient, for one chunk of logits at a time.
 
 The loss of a chunk is differentiated as soon as it is known, so logits are neither kept for the
-backward pass nor computed twice. Shapes: R rows, N tokens (rows may repeat), V vocabulary.
+backward pass nor computed twice. Their gradient overwrites them.
+
+Shapes: R rows, V vocabulary, U distinct (row, token) cells, N tokens, of which several may share a
+cell. `raw` is the output of the LM head, and `z` is that with the model's scale and cap and the
+temperature applied.
 """
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.models.attention import logit_cap, soft_cap
+from outrider.config.sampling import SamplingParams
+from outrider.models.fast_path import Head
 from outrider.models.policy import Policy
+from outrider.models.truncation import kept_tokens
 from outrider.training.micro_batches import MicroBatch
 from outrider.types import Floats
 
 CPU_VOCAB_CHUNK = 2048
+CPU_BLOCK_NUMBERS = 1 << 21
+"""A CPU works through this many logits at a time, so that their fp32 copies stay in its cache."""
 TokenLoss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Takes tokens' indices in the micro-batch, log-probs and entropies, and returns their loss."""
+
+
+class _Chunk(NamedTuple):
+    """Rows of a forward pass's output, and the tokens that they predict."""
+
+    rows_R: Tensor
+    indices_N: Tensor
+    cell_N: Tensor
+    row_U: Tensor
+    token_U: Tensor
+
+
+class _Softmax(NamedTuple):
+    """What the loss needs of a chunk's distributions. Autograd goes back as far as these."""
+
+    z_U: Tensor
+    log_sum_R: Tensor
+    entropy_R: Tensor | None
+    kept_RV: Tensor | None
+
+    def logprobs(self, chunk: _Chunk) -> Tensor:
+        """Return the log-prob of each of the chunk's tokens."""
+        log_sum_U = self.log_sum_R[chunk.row_U]
+        if self.kept_RV is not None:
+            # Rounding or an update can move a sampled token out of the nucleus. It then joins it.
+            inside_U = self.kept_RV[chunk.row_U, chunk.token_U]
+            log_sum_U = log_sum_U.where(inside_U, log_sum_U.logaddexp(self.z_U))
+        return (self.z_U - log_sum_U)[chunk.cell_N]
 
 
 class OutputLayer:
     """Computes log-probs from a forward pass's output, and backpropagates through them.
 
-    It holds the LM head in the compute dtype, so make a new one for each micro-batch.
+    They are those of the distribution that was sampled: after temperature, top-k and top-p.
     """
 
-    def __init__(self, policy: Policy, temperature: float, chunk_rows: int) -> None:
-        self.temperature, self.chunk_rows = temperature, chunk_rows
+    def __init__(self, policy: Policy, params: SamplingParams, chunk_rows: int) -> None:
+        self.policy, self.params, self.chunk_rows = policy, params, chunk_rows
         self.dtype = policy.hardware.master
-        # On the plain path the model has already applied its own LM head and any logit scaling.
-        self.master = policy.model.lm_head.weight if policy.fast else None
-        self.weight = (
-            None if self.master is None else self.master.detach().to(policy.hardware.dtype)
-        )
-        self.cap = logit_cap(policy.model) if policy.fast else None
+        # On the plain path the model has already applied its own LM head, scale and cap.
+        self.linear = policy.model.get_output_embeddings() if policy.fast else None
+        self.head = policy.fast_path.head if policy.fast_path else Head()
+        self.buffer = torch.empty(0)
 
     @torch.no_grad()
     def logprobs(self, states: Tensor, batch: MicroBatch) -> Floats:
         """Return the log-prob of each response token in the micro-batch, without gradient."""
         result = torch.empty(len(batch.rows), dtype=self.dtype, device=states.device)
-        for rows_R, indices_N, cells in self._chunks(batch, states.device):
-            result[indices_N] = self._tempered(self._logits(states[rows_R])).log_softmax(-1)[cells]
+        for chunk in self._chunks(batch, states.device):
+            softmax = self._softmax(self._raw(states[chunk.rows_R]), chunk, with_entropy=False)
+            result[chunk.indices_N] = softmax.logprobs(chunk)
         return result.cpu().numpy()
 
     def backward(
@@ -50,83 +86,146 @@ class OutputLayer:
         """Add the gradient of `loss` to the model's, and return the log-probs."""
         result = torch.empty(len(batch.rows), dtype=self.dtype, device=states.device)
         states_grad = torch.zeros_like(states)
-        for rows_R, indices_N, cells in self._chunks(batch, states.device):
-            inputs = states.detach()[rows_R]
-            logits_RV = self._logits(inputs)
-            logprobs_RV = self._tempered(logits_RV).log_softmax(-1)
-            result[indices_N] = logprobs_N = logprobs_RV[cells]
-            entropy_R = entropy_N = None
-            if with_entropy:
-                entropy_R = (-logprobs_RV.exp() * logprobs_RV).nansum(-1).requires_grad_()
-                entropy_N = entropy_R[cells[0]]
-            loss(indices_N, logprobs_N.requires_grad_(), entropy_N).backward()
-            grad_RV = self._logits_grad(logprobs_RV, cells, logprobs_N, entropy_R)
-            if self.cap:
-                grad_RV *= 1 - (logits_RV / self.cap) ** 2
-            states_grad[rows_R] = self._inputs_grad(grad_RV, inputs).to(states.dtype)
+        for chunk in self._chunks(batch, states.device):
+            inputs = states.detach()[chunk.rows_R]
+            raw_RV = self._raw(inputs)
+            softmax = self._softmax(raw_RV, chunk, with_entropy)
+            softmax.z_U.requires_grad_(), softmax.log_sum_R.requires_grad_()
+            entropy_N = None
+            if softmax.entropy_R is not None:
+                entropy_N = softmax.entropy_R.requires_grad_()[chunk.row_U[chunk.cell_N]]
+            logprobs_N = softmax.logprobs(chunk)
+            result[chunk.indices_N] = logprobs_N.detach()
+            loss(chunk.indices_N, logprobs_N, entropy_N).backward()
+            self._overwrite_with_gradient(raw_RV, chunk, softmax)
+            states_grad[chunk.rows_R] = self._inputs_grad(raw_RV, inputs).to(states.dtype)
         states.backward(states_grad)
         return result.cpu().numpy()
 
-    def _chunks(
-        self, batch: MicroBatch, device: torch.device
-    ) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor]]]:
-        """Yield each chunk's rows, the tokens that they predict, and those tokens' logit cells."""
+    def _chunks(self, batch: MicroBatch, device: torch.device) -> Iterator[_Chunk]:
         targets = np.concatenate([sample.completion.tokens for sample in batch.samples])
         distinct, row_of = np.unique(batch.rows, return_inverse=True)
-        chunks = -(-len(distinct) // self.chunk_rows)
-        for chunk in np.array_split(np.arange(len(distinct)), chunks):
-            indices = np.flatnonzero((row_of >= chunk[0]) & (row_of <= chunk[-1]))
-            arrays = distinct[chunk], indices, row_of[indices] - chunk[0], targets[indices]
-            rows_R, indices_N, *cells = (torch.as_tensor(a, device=device).long() for a in arrays)
-            yield rows_R, indices_N, (cells[0], cells[1])
-
-    def _logits(self, inputs: Tensor) -> Tensor:
-        if self.weight is not None:
-            inputs = inputs.to(self.weight.dtype) @ self.weight.T
-        return soft_cap(inputs.to(self.dtype), self.cap)
-
-    def _tempered(self, logits: Tensor) -> Tensor:
-        return logits if self.temperature == 1 else logits / self.temperature
+        count = -(-len(distinct) // self.chunk_rows)
+        for rows in np.array_split(np.arange(len(distinct)), count):
+            indices = np.flatnonzero((row_of >= rows[0]) & (row_of <= rows[-1]))
+            pairs = (row_of[indices] - rows[0]) << 32 | targets[indices]
+            cells, cell_of = np.unique(pairs, return_inverse=True)
+            arrays = distinct[rows], indices, cell_of, cells >> 32, cells & 0xFFFFFFFF
+            yield _Chunk(*(torch.as_tensor(array, device=device) for array in arrays))
 
     @torch.no_grad()
-    def _logits_grad(
-        self,
-        logprobs_RV: Tensor,
-        cells: tuple[Tensor, Tensor],
-        logprobs_N: Tensor,
-        entropy_R: Tensor | None,
-    ) -> Tensor:
-        """Return the gradient of the loss with respect to the logits. It overwrites `logprobs_RV`.
+    def _raw(self, inputs: Tensor) -> Tensor:
+        if self.linear is None:
+            return inputs
+        weight = self.linear.weight
+        if len(self.buffer) < len(inputs):  # reused, since fresh memory is slow to touch
+            self.buffer = weight.new_empty(len(inputs), len(weight))
+        raw_RV = torch.mm(inputs.to(weight.dtype), weight.T, out=self.buffer[: len(inputs)])
+        return raw_RV if self.linear.bias is None else raw_RV.add_(self.linear.bias)
 
-        With z = logits / temperature: ∂log p(t)/∂z = onehot(t) − p, and ∂H/∂z = −p·(log p + H).
-        """
-        assert logprobs_N.grad is not None
-        target_grad_N = logprobs_N.grad / self.temperature
-        row_grad = target_grad_N.new_zeros(len(logprobs_RV))
-        row_grad = row_grad.index_put_(cells[:1], target_grad_N, accumulate=True)[:, None]
-        if entropy_R is not None and entropy_R.grad is not None:
-            surprise_RV = (logprobs_RV + entropy_R[:, None]).nan_to_num(neginf=0)
-            row_grad = row_grad + entropy_R.grad[:, None] / self.temperature * surprise_RV
-        return logprobs_RV.exp_().mul_(-row_grad).index_put_(cells, target_grad_N, accumulate=True)
+    @torch.no_grad()
+    def _softmax(self, raw_RV: Tensor, chunk: _Chunk, with_entropy: bool) -> _Softmax:
+        params, scaling = self.params, (self.head, self.params.temperature)
+        fused, parts = self.policy.compiler.fused(_normalise), []
+        for block in _blocks(raw_RV):
+            kept = None
+            if params.top_p < 1 or params.top_k:
+                kept = kept_tokens(_z(raw_RV[block], *scaling), params.top_p, params.top_k)
+            parts.append((*fused(raw_RV[block], kept, *scaling, with_entropy), kept))
+        log_sum_R, entropy_R, kept_RV = (
+            None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)
+        )
+        assert log_sum_R is not None
+        z_U = _z(raw_RV[chunk.row_U, chunk.token_U], *scaling).clone()
+        return _Softmax(z_U, log_sum_R, entropy_R, kept_RV)
 
+    @torch.no_grad()
+    def _overwrite_with_gradient(self, raw_RV: Tensor, chunk: _Chunk, softmax: _Softmax) -> None:
+        scaling, kept_RV = (self.head, self.params.temperature), softmax.kept_RV
+        leaves = [x for x in (softmax.log_sum_R, softmax.entropy_R) if x is not None]
+        rows_RX = torch.stack([each for x in leaves for each in (x, x.grad)], dim=1)  # type: ignore[misc]
+        # In a token's own cell two terms nearly cancel, so they are added before any rounding.
+        cells = chunk.row_U[:, None], chunk.token_U[:, None]
+        own_U1 = raw_RV[cells].to(self.dtype)
+        assert softmax.z_U.grad is not None
+        direct_U1 = softmax.z_U.grad[:, None] * _slope(own_U1, *scaling)
+        _to_gradient(
+            own_U1, None if kept_RV is None else kept_RV[cells], rows_RX[chunk.row_U], *scaling
+        )
+        fused = self.policy.compiler.fused(_to_gradient)
+        for block in _blocks(raw_RV):
+            kept = None if kept_RV is None else kept_RV[block]
+            fused(raw_RV[block], kept, rows_RX[block], *scaling)
+        raw_RV[cells] = (own_U1 + direct_U1).to(raw_RV.dtype)
+
+    @torch.no_grad()
     def _inputs_grad(self, grad_RV: Tensor, inputs: Tensor) -> Tensor:
-        """Return the gradient of the LM head's inputs, and accumulate that of its weight.
+        """Return the gradient of the LM head's inputs, and accumulate that of its parameters.
 
         The weight is the model's largest tensor, so its gradient is accumulated in place.
         """
-        if self.master is None or self.weight is None:
+        if self.linear is None:
             return grad_RV
-        grad_RV, inputs = grad_RV.to(self.weight.dtype), inputs.to(self.weight.dtype)
-        if self.master.requires_grad:
-            if self.master.grad is None:
-                self.master.grad = torch.zeros_like(self.master)
-            if self.weight.dtype == self.master.dtype:
-                self.master.grad.addmm_(grad_RV.T, inputs)
+        weight, bias, inputs = self.linear.weight, self.linear.bias, inputs.to(grad_RV.dtype)
+        if bias is not None and bias.requires_grad:
+            _gradient_of(bias).add_(grad_RV.sum(0, dtype=self.dtype))
+        if weight.requires_grad:
+            total = _gradient_of(self.policy.working.master_of(weight))
+            if total.dtype == weight.dtype:
+                total.addmm_(grad_RV.T, inputs)
             else:
-                # A CPU works in chunks, so that each is upcast and added while it is in cache.
-                size = CPU_VOCAB_CHUNK if inputs.is_cpu else len(self.weight)
-                for total, grad in zip(
-                    self.master.grad.split(size), grad_RV.split(size, 1), strict=True
-                ):
-                    total += grad.T @ inputs
-        return grad_RV @ self.weight
+                # A CPU works in parts, so that each is upcast and added while it is in cache.
+                size = CPU_VOCAB_CHUNK if inputs.is_cpu else len(weight)
+                for part, grad in zip(total.split(size), grad_RV.split(size, 1), strict=True):
+                    part += grad.T @ inputs
+        return grad_RV @ weight
+
+
+def _gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def _blocks(raw_RV: Tensor) -> Iterator[slice]:
+    rows = max(8, CPU_BLOCK_NUMBERS // raw_RV.shape[1]) if raw_RV.is_cpu else len(raw_RV)
+    return (slice(start, start + rows) for start in range(0, len(raw_RV), rows))
+
+
+def _z(raw: Tensor, head: Head, temperature: float, kept: Tensor | None = None) -> Tensor:
+    z = head.tempered(raw, temperature)
+    return z if kept is None else z.where(kept, -torch.inf)
+
+
+def _slope(raw: Tensor, head: Head, temperature: float) -> Tensor | float:
+    """Return the derivative of z with respect to the raw logits."""
+    slope = head.scale / temperature
+    return slope * (1 - (head.tempered(raw, 1) / head.cap) ** 2) if head.cap else slope
+
+
+def _normalise(
+    raw_RV: Tensor, kept_RV: Tensor | None, head: Head, temperature: float, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return each row's log-sum-exp, and its entropy if that is asked for."""
+    z_RV = _z(raw_RV, head, temperature, kept_RV)
+    log_sum_R = z_RV.logsumexp(-1)
+    if not with_entropy:
+        return log_sum_R, None
+    logprobs_RV = z_RV - log_sum_R[:, None]
+    return log_sum_R, -(logprobs_RV.exp() * logprobs_RV).nansum(-1)
+
+
+def _to_gradient(
+    raw_RV: Tensor, kept_RV: Tensor | None, rows_RX: Tensor, head: Head, temperature: float
+) -> None:
+    """Replace the raw logits by the gradient that reaches them through their row's statistics.
+
+    The columns of `rows_RX` are the log-sum-exp L and its gradient, and then any entropy H and its
+    gradient. ∂L/∂z = p, and ∂H/∂z = −p · (log p + H).
+    """
+    log_sum, factor, *of_entropy = rows_RX.split(1, dim=1)
+    logprobs_RV = _z(raw_RV, head, temperature, kept_RV) - log_sum
+    if of_entropy:
+        entropy, entropy_grad = of_entropy
+        factor = factor - entropy_grad * (logprobs_RV + entropy).nan_to_num(neginf=0)
+    raw_RV.copy_(logprobs_RV.exp_().mul_(factor * _slope(raw_RV, head, temperature)))

@@ -58,6 +58,7 @@ class Trainer:
         self.config = config.model_copy(update=self.runtime.choices() | self._budgets(config))
         """The settings as they are stored, with those that depend on the hardware filled in."""
         self.learner = Learner(self.policy, self.config, self.method.objective, self.reference)
+        self.learner.compile()
         if start.checkpoint:
             self.learner.optimizer.load(start.checkpoint)
         self.params = config.sampling

@@ -1,0 +1,125 @@
+"""The built-in sampler's copy of the policy, with its matrices in the form that decodes fastest."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from outrider.models.compiler import decoder_layers
+from outrider.models.hardware import Hardware
+from outrider.models.policy import Policy
+from outrider.models.working_weights import matrices
+
+TYPICAL_ROWS = 64
+
+
+class SamplerModel:
+    """A frozen copy of the policy's modules. It shares every weight that needs no conversion.
+
+    Matrices are cast to the compute dtype once, and linear layers that read the same input become
+    one product.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        assert policy.fast_path
+        self.policy, self.model, hardware = policy, policy.for_sampling(), policy.hardware
+        self.packed = _can_pack(hardware)
+        first_names = {weight: name for name, weight in self.model.named_parameters()}
+        names = {
+            name: first_names[weight]  # a tied weight has two names
+            for name, weight in self.model.named_parameters(remove_duplicate=False)
+        }
+        del first_names  # so that each weight is freed once it is converted
+
+        # Joining matrices copies them, which a frozen model on a GPU would otherwise not need.
+        copies = self.packed or policy.trainable()
+        joined = policy.fast_path.siblings if copies else []
+        linear = [name for name, module in self.model.named_modules() if type(module) is nn.Linear]
+        alone = set(linear).difference(*joined)
+        self.tensors = defaultdict[str, list[Tensor]](list)
+        """The tensors that hold each of the policy's weights."""
+        for group in *joined, *([name] for name in linear if name in alone):
+            for name, tensor in self._convert(group).items():
+                self.tensors[names[name]].append(tensor)
+        for module, name, weight in list(matrices(self.model)):
+            setattr(module, name, nn.Parameter(weight.to(hardware.dtype), False))
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            self.tensors[names[name]].append(weight.data)
+        for layer in decoder_layers(self.model):
+            layer.forward = policy.compiler.layer_forward(layer)
+
+    def reload(self) -> None:
+        """Copy the policy's current weights into place, so that CUDA graphs stay valid."""
+        assert not self.packed
+        for name, weight in self.policy.sampling_weights():
+            for tensor in self.tensors[name]:
+                if tensor.data_ptr() != weight.data_ptr():
+                    tensor.copy_(weight)
+
+    def free(self) -> None:
+        """Drop the copy now. Its layers refer to themselves, so they would await the collector."""
+        for layer in decoder_layers(self.model):
+            del layer.forward
+
+    def _convert(self, names: list[str]) -> dict[str, Tensor]:
+        """Replace these linear layers, and return the tensors that now hold their parameters."""
+        layers, dtype = (
+            [self.model.get_submodule(name) for name in names],
+            self.policy.hardware.dtype,
+        )
+        sizes = [len(layer.weight) for layer in layers]
+        weights = [layer.weight.data.to(dtype) for layer in layers]
+        weight, bias = torch.cat(weights) if len(layers) > 1 else weights[0], None
+        tensors = {f"{name}.weight": w for name, w in zip(names, weight.split(sizes), strict=True)}
+        if any(layer.bias is not None for layer in layers):
+            bias = weight.new_zeros(len(weight))
+            for name, layer, part in zip(names, layers, bias.split(sizes), strict=True):
+                if layer.bias is not None:
+                    tensors[f"{name}.bias"] = part.copy_(layer.bias.data)
+        product, outputs = InferenceLinear(weight, bias, self.packed), list[Tensor]()
+        for name in names:
+            member = _Member(product, sizes, outputs) if len(names) > 1 else product
+            self.model.set_submodule(name, member)
+        return {} if self.packed else tensors
+
+
+class InferenceLinear(nn.Module):
+    """A frozen linear layer in the compute dtype.
+
+    With `packed`, its weight is in oneDNN's layout, which is up to 3 times faster on a few rows.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, packed: bool) -> None:
+        super().__init__()
+        self.dtype, self.bias, self.packed = weight.dtype, bias, packed
+        self.weight = weight
+        if packed:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer."""
+        x = x.to(self.dtype)
+        if self.packed:
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class _Member(nn.Module):
+    """One of several linear layers that are called in turn. The first call computes them all."""
+
+    def __init__(self, product: InferenceLinear, sizes: list[int], outputs: list[Tensor]) -> None:
+        super().__init__()
+        self.product, self.sizes, self.outputs = product, sizes, outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.outputs:
+            self.outputs.extend(self.product(x).split(self.sizes, -1))
+        return self.outputs.pop(0)
+
+
+def _can_pack(hardware: Hardware) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if hardware.cuda or not (x86 and torch.backends.mkldnn.is_available()):
+        return False
+    bf16 = hardware.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return hardware.dtype == torch.float32 or bf16
