@@ -41,6 +41,8 @@ class ModelSource:
     """A LoRA adapter to merge into the weights."""
     revision: str | None = None
     """The commit, for a model on the Hub."""
+    four_bit: bool = False
+    """Whether the linear layers of the decoder are held in 4 bits."""
 
     @distributed.once
     def fingerprint(self) -> str:
