@@ -1,6 +1,7 @@
 """Decoding attention on the CPU: one Numba kernel that reads the KV cache in place.
 
-Each cached key and value is read and widened to fp32 once for all of its query heads.
+Each cached key and value is fetched once for all of its query heads, and bf16 is widened to fp32 in
+registers.
 
 Shapes: B rows, H query heads, G key-value heads, R = H / G, D head size, S cache slots, L a row's
 visible tokens.
@@ -15,11 +16,11 @@ from torch import Tensor
 
 from outrider.inference import simd
 from outrider.inference.kv_cache import DecodeRows
-from outrider.inference.simd import LANES, load, multiply_add, splat, store
+from outrider.inference.simd import LANES, load, load_one, multiply_add, splat, store
 from outrider.models.attention import Layer
 
-BLOCK = 8
-"""The tokens that are worked on at a time. Each has a register of its own."""
+AHEAD = 12
+"""A token's memory is asked for this many tokens before it is read."""
 f32 = np.float32
 kernel = numba.njit(fastmath=True, error_model="numpy", inline="always")
 
@@ -28,13 +29,13 @@ def numba_attention(
     layer: Layer, rows: DecodeRows, query: Tensor, key: Tensor, value: Tensor, cache_2SGD: Tensor
 ) -> Tensor:
     """Store each row's key and value, attend its query to its tokens, and return (B, H, D)."""
-    output = torch.empty(query.shape, dtype=torch.float32)
+    output = np.empty(query.shape, f32)
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     _attend(
-        *map(_array, (query, key, value, *cache_2SGD, *rows, output)),
+        *map(_array, (query, key, value, *cache_2SGD, *rows)), output,
         f32(layer.scale), layer.window or 1 << 30, f32(layer.softcap or 0),
     )  # fmt: skip
-    return output.to(query.dtype)
+    return torch.from_numpy(output).to(query.dtype)
 
 
 def _array(tensor: Tensor) -> Any:
@@ -43,40 +44,59 @@ def _array(tensor: Tensor) -> Any:
 
 
 @kernel
-def _widen(source: Any, start: int, size: int, target: Any, row: int) -> None:
-    """Copy `size` numbers from a flat index of `source` to a row of the fp32 array `target`."""
-    whole, offset = size - size % LANES, row * target.shape[1]
-    for d in range(0, whole, LANES):
-        store(target, offset + d, load(source, start + d))
-    for d in range(whole, size):
-        target[row, d] = simd.load_one(source, start + d)
-
-
-@kernel
-def _read_block(cache_SGD: Any, slots_L: Any, first: int, group: int, block: Any) -> None:
-    """Widen the vectors of BLOCK tokens. Past the row's end, its last token is repeated."""
+def _four_tokens(cache_SGD: Any, slots_L: Any, first: int, group: int) -> Any:
+    """Return the flat indices of four tokens' vectors. Past the end, the last token is repeated."""
     (_, groups, size), last = cache_SGD.shape, len(slots_L) - 1
-    for i in range(BLOCK):
-        # Cache slots are scattered, so the processor cannot foresee them by itself.
-        ahead = (slots_L[min(first + i + 2 * BLOCK, last)] * groups + group) * size
+    # Cache slots are scattered, so the processor cannot foresee them by itself.
+    for t in range(first + AHEAD, min(first + AHEAD + 4, last + 1)):
         for d in range(0, size, 2 * LANES):
-            simd.prefetch(cache_SGD, ahead + d)
-        _widen(cache_SGD, (slots_L[min(first + i, last)] * groups + group) * size, size, block, i)
+            simd.prefetch(cache_SGD, (slots_L[np.uintp(t)] * groups + group) * size + d)
+    return (
+        (slots_L[np.uintp(first)] * groups + group) * size,
+        (slots_L[np.uintp(min(first + 1, last))] * groups + group) * size,
+        (slots_L[np.uintp(min(first + 2, last))] * groups + group) * size,
+        (slots_L[np.uintp(min(first + 3, last))] * groups + group) * size,
+    )
 
 
 @kernel
-def _score_four(queries: Any, r: int, block: Any, i: int, scores: Any, first: int) -> None:
-    """Compute the scores of query head r with four tokens of the block, from its i-th on."""
-    width = block.shape[1]
-    a = b = c = e = splat(f32(0))
-    for d in range(0, width, LANES):
-        query, at = load(queries, r * width + d), i * width + d
-        a = multiply_add(query, load(block, at), a)
-        b = multiply_add(query, load(block, at + width), b)
-        c = multiply_add(query, load(block, at + 2 * width), c)
-        e = multiply_add(query, load(block, at + 3 * width), e)
-    for j, lanes in enumerate((a, b, c, e)):
-        scores[r, np.uintp(first + i + j)] = simd.total(lanes)
+def _score(queries_RD: Any, keys_SGD: Any, tokens: Any, scores_RL: Any, first: int) -> None:
+    """Write the products of every query with the keys of four tokens."""
+    (repeats, size), (i, j, k, m) = queries_RD.shape, tokens
+    whole = size - size % LANES
+    for r in range(repeats):
+        a = b = c = e = splat(f32(0))
+        for d in range(0, whole, LANES):
+            query = load(queries_RD, r * size + d)
+            a = multiply_add(query, load(keys_SGD, i + d), a)
+            b = multiply_add(query, load(keys_SGD, j + d), b)
+            c = multiply_add(query, load(keys_SGD, k + d), c)
+            e = multiply_add(query, load(keys_SGD, m + d), e)
+        simd.store_totals(scores_RL, r * scores_RL.shape[1] + first, a, b, c, e)
+    for d in range(whole, size):
+        for r in range(repeats):
+            for t in range(4):
+                scores_RL[r, first + t] += queries_RD[r, d] * load_one(keys_SGD, tokens[t] + d)
+
+
+@kernel
+def _mix(output_RD: Any, values_SGD: Any, tokens: Any, weights_RL: Any, first: int) -> None:
+    """Add the weighted values of four tokens to the output of every query."""
+    (repeats, size), (i, j, k, m) = output_RD.shape, tokens
+    whole = size - size % LANES
+    for r in range(repeats):
+        at = r * weights_RL.shape[1] + first
+        a, b = splat(load_one(weights_RL, at)), splat(load_one(weights_RL, at + 1))
+        c, e = splat(load_one(weights_RL, at + 2)), splat(load_one(weights_RL, at + 3))
+        for d in range(0, whole, LANES):
+            sums = multiply_add(a, load(values_SGD, i + d), load(output_RD, r * size + d))
+            sums = multiply_add(b, load(values_SGD, j + d), sums)
+            sums = multiply_add(c, load(values_SGD, k + d), sums)
+            store(output_RD, r * size + d, multiply_add(e, load(values_SGD, m + d), sums))
+    for d in range(whole, size):
+        for r in range(repeats):
+            for t in range(4):
+                output_RD[r, d] += weights_RL[r, first + t] * load_one(values_SGD, tokens[t] + d)
 
 
 @kernel
@@ -107,35 +127,18 @@ def _attend_group(  # type: ignore[no-untyped-def]
 ):
     """Attend the query heads of one key-value head of one row."""
     (repeats, size), count = query_RD.shape, len(slots_L)
-    width = -(-size // LANES) * LANES  # what is added stays zero
-    queries, mixed = np.zeros((repeats, width), f32), np.zeros((repeats, width), f32)
-    block, scores = np.zeros((BLOCK, width), f32), np.empty((repeats, count + BLOCK), f32)
-    for r in range(repeats):
-        _widen(query_RD, r * size, size, queries, r)
-
-    for first in range(0, count, BLOCK):
-        _read_block(keys_SGD, slots_L, first, group, block)
-        for r in range(repeats):
-            for i in range(0, BLOCK, 4):
-                _score_four(queries, r, block, i, scores, first)
-
-    for r in range(repeats):
-        _softmax(scores[r, :count], scale, softcap)
-        scores[r, count:] = 0
-
-    for first in range(0, count, BLOCK):
-        _read_block(values_SGD, slots_L, first, group, block)
-        for r in range(repeats):
-            for d in range(0, width, LANES):
-                sums = load(mixed, r * width + d)
-                for i in range(BLOCK):
-                    weight = splat(simd.load_one(scores, r * scores.shape[1] + first + i))
-                    sums = multiply_add(weight, load(block, i * width + d), sums)
-                store(mixed, r * width + d, sums)
-
+    queries_RD, scores_RL = np.empty((repeats, size), f32), np.empty((repeats, count + 3), f32)
     for r in range(repeats):
         for d in range(size):
-            output_RD[r, d] = mixed[r, d]
+            queries_RD[r, d], output_RD[r, d] = load_one(query_RD, r * size + d), 0
+    for first in range(0, count, 4):
+        _score(queries_RD, keys_SGD, _four_tokens(keys_SGD, slots_L, first, group), scores_RL, first)
+    for r in range(repeats):
+        _softmax(scores_RL[r, :count], scale, softcap)
+        scores_RL[r, count:] = 0
+    for first in range(0, count, 4):
+        tokens = _four_tokens(values_SGD, slots_L, first, group)
+        _mix(output_RD, values_SGD, tokens, scores_RL, first)
 
 
 @numba.njit(parallel=True, cache=True)

@@ -91,14 +91,23 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, numbers: Any) -> Any:
-    """Return the sum of a vector's lanes."""
+def store_totals(_: Any, array: Any, index: Any, a: Any, b: Any, c: Any, e: Any) -> Any:
+    """Write the sums of four vectors' lanes to an fp32 array, which is faster than one by one."""
 
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, FLOAT, [FLOAT(-0.0), *arguments])
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        def halved(left: Any, right: Any, width: int, lanes: int) -> Any:
+            """Add the two halves of each run of `width` lanes, and keep `lanes` results."""
+            low = [i // (width // 2) * width + i % (width // 2) for i in range(lanes)]
+            masks = (ir.VectorType(INTEGER, lanes)([i + by for i in low]) for by in (0, width // 2))
+            return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
 
-    return numba.float32(vector), emit
+        sums = halved(halved(*arguments[2:4], 16, 16), halved(*arguments[4:], 16, 16), 8, 16)
+        sums = halved(sums, sums, 4, 8)
+        sums = halved(sums, sums, 2, 4)
+        pointer = _pointer(context, builder, array, *arguments[:2])
+        builder.store(sums, builder.bitcast(pointer, sums.type.as_pointer()), align=1)
+
+    return numba.void(array, numba.intp, vector, vector, vector, vector), emit
 
 
 @intrinsic
@@ -128,7 +137,6 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 def _call(builder: Any, name: str, result: Any, arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    flags = () if result == ir.VoidType() else ("fast",)
     return builder.call(
-        get_or_insert_function(builder.module, kind, name), arguments, fastmath=flags
+        get_or_insert_function(builder.module, kind, name), arguments
     )

@@ -64,7 +64,7 @@ class Compiler:
         self._warming_up = True
         try:
             with (
-                config.patch(specialize_float=True, **limits),
+                config.patch(specialize_float=True, nested_graph_breaks=True, **limits),
                 patch(use_duck_shape=False),
                 warnings.catch_warnings(action="ignore"),
                 console.activity("compiling"),

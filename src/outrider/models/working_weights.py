@@ -18,6 +18,13 @@ def matrices(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
                 yield module, name, weight
 
 
+def gradient_of(weight: Tensor) -> Tensor:
+    """Return a weight's gradient, which starts from zeros if it has none."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
 class WorkingWeights:
     """Puts copies in the place of a model's trained matrices while it computes.
 
@@ -32,6 +39,13 @@ class WorkingWeights:
             for module, name, master in matrices(model)
             if master.requires_grad and master.dtype != dtype
         ]
+        # A dense gradient would be a new tensor of the whole table in every micro-batch. On a GPU
+        # that costs little, and the sparse sum is not repeatable.
+        self.embeddings = [
+            module
+            for module in model.modules()
+            if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.weight.is_cpu
+        ]
         self.copies: dict[Tensor, nn.Parameter] = {}
 
     @contextmanager
@@ -40,11 +54,16 @@ class WorkingWeights:
         self.copies = self.copies or {master: self._copy(master) for *_, master in self.places}
         for module, name, master in self.places:
             setattr(module, name, self.copies[master])
+        for embedding in self.embeddings if torch.is_grad_enabled() else ():
+            gradient_of(embedding.weight)  # so that the sparse ones are added into a dense one
+            embedding.sparse = True
         try:
             yield
         finally:
             for module, name, master in self.places:
                 setattr(module, name, master)
+            for embedding in self.embeddings:
+                embedding.sparse = False
 
     def master_of(self, weight: Tensor) -> Tensor:
         """Return the master of a copy, and any other weight as it is."""

@@ -19,6 +19,7 @@ from outrider.config.sampling import SamplingParams
 from outrider.models.fast_path import Head
 from outrider.models.policy import Policy
 from outrider.models.truncation import kept_tokens
+from outrider.models.working_weights import gradient_of
 from outrider.training.micro_batches import MicroBatch
 from outrider.types import Floats
 
@@ -168,9 +169,9 @@ class OutputLayer:
             return grad_RV
         weight, bias, inputs = self.linear.weight, self.linear.bias, inputs.to(grad_RV.dtype)
         if bias is not None and bias.requires_grad:
-            _gradient_of(bias).add_(grad_RV.sum(0, dtype=self.dtype))
+            gradient_of(bias).add_(grad_RV.sum(0, dtype=self.dtype))
         if weight.requires_grad:
-            total = _gradient_of(self.policy.working.master_of(weight))
+            total = gradient_of(self.policy.working.master_of(weight))
             if total.dtype == weight.dtype:
                 total.addmm_(grad_RV.T, inputs)
             else:
@@ -179,12 +180,6 @@ class OutputLayer:
                 for part, grad in zip(total.split(size), grad_RV.split(size, 1), strict=True):
                     part += grad.T @ inputs
         return grad_RV @ weight
-
-
-def _gradient_of(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
 
 
 def _blocks(raw_RV: Tensor) -> Iterator[slice]:
