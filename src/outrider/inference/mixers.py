@@ -12,6 +12,7 @@ from torch import Tensor
 
 from outrider.inference.kv_cache import DecodeRows
 from outrider.models.attention import DeltaRule, Layer, hidden_states
+from outrider.models.compiler import opaque
 from outrider.models.linear_attention import convolved
 from outrider.models.tree_mixer import TreeMixer
 
@@ -154,9 +155,7 @@ class _CurrentMixer:
     """
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.ops.outrider.attend(query, key, value, *layer)
-        return _current.get().attend(layer, query, key, value)
+        return _attend(query, key, value, *layer)
 
     @torch.compiler.disable
     def convolve(self, x_TC: Tensor, weight_CK: Tensor) -> Tensor:
@@ -167,11 +166,8 @@ class _CurrentMixer:
         return _current.get().delta_rule(rule, inputs)
 
 
-@torch.library.custom_op("outrider::attend", mutates_args=())
+@opaque(lambda query, *_: torch.empty_like(query))
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
 ) -> Tensor:
     return _current.get().attend(Layer(scale, window, cap), query, key, value)
-
-
-_attend.register_fake(lambda query, *_: torch.empty_like(query))

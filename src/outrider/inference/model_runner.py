@@ -24,7 +24,9 @@ from outrider.types import Floats, Ints
 
 logger = logging.getLogger(__name__)
 
-WARM_UP_ROWS = 61
+WARM_UP_ROWS = 131
+LEAST_COMPILED_ROWS = 128
+"""On fewer rows, a CPU loses more in calling a compiled layer than it gains in the layer."""
 
 
 class DecodeStep(NamedTuple):
@@ -139,7 +141,8 @@ class ModelRunner:
         tokens_B, positions_B, batch_slots_B, cache_slots_B = of_rows_4B
         rows = DecodeRows(self.table, batch_slots_B, positions_B, cache_slots_B)
         model, mixer = self.weights.model, Decode(self.memory, rows, self.attention)
-        with self.hardware.autocast():
+        worth_compiling = self.hardware.cuda or row_count >= LEAST_COMPILED_ROWS
+        with self.hardware.autocast(), self.policy.compiler.only_if(worth_compiling):
             raw_BV = model.get_output_embeddings()(run_model(model, tokens_B, positions_B, mixer))
         uniforms_N = bits_N.view(torch.float64)
         return draw(raw_BV, rows_N, uniforms_N, params, self.head, self.policy.compiler)

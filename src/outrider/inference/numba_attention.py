@@ -132,7 +132,8 @@ def _attend_group(  # type: ignore[no-untyped-def]
         for d in range(size):
             queries_RD[r, d], output_RD[r, d] = load_one(query_RD, r * size + d), 0
     for first in range(0, count, 4):
-        _score(queries_RD, keys_SGD, _four_tokens(keys_SGD, slots_L, first, group), scores_RL, first)
+        tokens = _four_tokens(keys_SGD, slots_L, first, group)
+        _score(queries_RD, keys_SGD, tokens, scores_RL, first)
     for r in range(repeats):
         _softmax(scores_RL[r, :count], scale, softcap)
         scores_RL[r, count:] = 0

@@ -9,8 +9,7 @@ from torch import Tensor
 from outrider.config.sampling import SamplingParams
 from outrider.errors import Diverged
 from outrider.models.compiler import Compiler
-from outrider.models.fast_path import Head
-from outrider.models.truncation import kept_tokens
+from outrider.models.logits import Head, kept_tokens, row_blocks
 from outrider.types import Floats, Ints
 
 LARGEST_BLOCK = 128
@@ -65,7 +64,9 @@ def draw(
         raw_BV = torch.nn.functional.pad(logits_BV, (0, -vocabulary % size), value=-torch.inf)
         head, temperature = Head(), 1
     raw_BKS = raw_BV.unflatten(1, (-1, size))
-    highest_B, masses_BK, moment_B = compiler.fused(_block_masses)(raw_BKS, head, temperature)
+    fused = compiler.fused(_block_masses)
+    parts = [fused(raw_BKS[rows], head, temperature) for rows in row_blocks(raw_BKS)]
+    highest_B, masses_BK, moment_B = map(torch.cat, zip(*parts, strict=True))
     block, rest = _invert_cdf(masses_BK[rows_N], uniforms_N)
     shifted_NS = head.tempered(raw_BKS[rows_N, block], temperature) - highest_B[rows_N, None]
     within, _ = _invert_cdf(shifted_NS.exp(), rest)

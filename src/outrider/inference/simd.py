@@ -137,6 +137,4 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 def _call(builder: Any, name: str, result: Any, arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(
-        get_or_insert_function(builder.module, kind, name), arguments
-    )
+    return builder.call(get_or_insert_function(builder.module, kind, name), arguments)

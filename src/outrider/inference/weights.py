@@ -5,12 +5,10 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from outrider.inference.packed_linear import can_pack, pack, packed_linear
 from outrider.models.compiler import decoder_layers
-from outrider.models.hardware import Hardware
 from outrider.models.policy import Policy
 from outrider.models.working_weights import matrices
-
-TYPICAL_ROWS = 64
 
 
 class SamplerModel:
@@ -23,7 +21,7 @@ class SamplerModel:
     def __init__(self, policy: Policy) -> None:
         assert policy.fast_path
         self.policy, self.model, hardware = policy, policy.for_sampling(), policy.hardware
-        self.packed = _can_pack(hardware)
+        self.packed = can_pack(hardware)
         first_names = {weight: name for name, weight in self.model.named_parameters()}
         names = {
             name: first_names[weight]  # a tied weight has two names
@@ -92,15 +90,13 @@ class InferenceLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, packed: bool) -> None:
         super().__init__()
         self.dtype, self.bias, self.packed = weight.dtype, bias, packed
-        self.weight = weight
-        if packed:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+        self.weight = pack(weight) if packed else weight
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
         x = x.to(self.dtype)
         if self.packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            return packed_linear(x, self.weight, self.bias)
         return nn.functional.linear(x, self.weight, self.bias)
 
 
@@ -115,11 +111,3 @@ class _Member(nn.Module):
         if not self.outputs:
             self.outputs.extend(self.product(x).split(self.sizes, -1))
         return self.outputs.pop(0)
-
-
-def _can_pack(hardware: Hardware) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if hardware.cuda or not (x86 and torch.backends.mkldnn.is_available()):
-        return False
-    bf16 = hardware.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return hardware.dtype == torch.float32 or bf16

@@ -79,6 +79,15 @@ class Compiler:
         finally:
             self._warming_up = False
 
+    @contextmanager
+    def only_if(self, worth_it: bool) -> Iterator[None]:
+        """Run eagerly for the time of the context, unless `worth_it`."""
+        enabled, self.enabled = self.enabled, self.enabled and worth_it
+        try:
+            yield
+        finally:
+            self.enabled = enabled
+
     def fused(self, function: F) -> F:
         """Return `function` in a form that runs its compiled code, if there is any."""
 
@@ -93,6 +102,29 @@ class Compiler:
     def layer_forward(self, layer: nn.Module) -> Callable[..., Any]:
         """Return a layer's `forward`, fused. The weights are inputs, so layers share one graph."""
         return MethodType(self.fused(type(layer).forward), layer)
+
+
+def opaque(output_like: Callable[..., torch.Tensor]) -> Callable[[F], F]:
+    """Make compiled code call a function as it is, without a break in its graph or a gradient.
+
+    `output_like` takes the function's arguments, and returns an empty tensor like its result.
+    `torch.library.custom_op` does the same, at several times the cost of each call.
+    """
+
+    def register(function: F) -> F:
+        name = function.__name__.lstrip("_")
+        schema = torch.library.infer_schema(function, mutates_args=())
+        torch.library.define(f"outrider::{name}", schema)
+        torch.library.impl(f"outrider::{name}", "default", function)
+        torch.library.register_fake(f"outrider::{name}", output_like)
+        operator = getattr(torch.ops.outrider, name).default
+
+        def call(*arguments: Any) -> Any:
+            return (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+        return cast(F, call)
+
+    return register
 
 
 @contextmanager

@@ -27,10 +27,10 @@ from outrider.models.attention import (
     Layer,
     attention_forward,
     hidden_states,
-    soft_cap,
 )
 from outrider.models.hardware import Hardware
 from outrider.models.linear_attention import hook_linear_attention
+from outrider.models.logits import Head
 from outrider.models.prefix_tree import PrefixTree, pack
 from outrider.models.tree_mixer import TreeMixer
 from outrider.types import Ints
@@ -46,19 +46,6 @@ TOLERANCE = {torch.bfloat16: 0.15, torch.float16: 0.15, torch.float32: 2e-3, tor
 
 class Obstacle(Exception):
     """A reason why a model cannot take the fast path."""
-
-
-class Head(NamedTuple):
-    """What a model does to the output of its LM head: a factor, and then a soft cap."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def tempered(self, raw: Tensor, temperature: float) -> Tensor:
-        """Return the logits for this output of the LM head, at a temperature, in at least fp32."""
-        logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
-        logits = soft_cap(logits if self.scale == 1 else logits * self.scale, self.cap)
-        return logits if temperature == 1 else logits / temperature
 
 
 class AttentionShape(NamedTuple):

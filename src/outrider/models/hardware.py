@@ -77,3 +77,4 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
         libc.mallopt(m_mmap_threshold, 32 << 20)
+        libc.mallopt(m_mmap_threshold, 128 << 20)  # which glibc before 2.35 refuses

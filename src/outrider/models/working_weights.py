@@ -41,11 +41,8 @@ class WorkingWeights:
         ]
         # A dense gradient would be a new tensor of the whole table in every micro-batch. On a GPU
         # that costs little, and the sparse sum is not repeatable.
-        self.embeddings = [
-            module
-            for module in model.modules()
-            if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.weight.is_cpu
-        ]
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        self.embeddings = [e for e in tables if e.weight.requires_grad and e.weight.is_cpu]
         self.copies: dict[Tensor, nn.Parameter] = {}
 
     @contextmanager

@@ -16,16 +16,13 @@ import torch
 from torch import Tensor
 
 from outrider.config.sampling import SamplingParams
-from outrider.models.fast_path import Head
+from outrider.models.logits import Head, kept_tokens, row_blocks
 from outrider.models.policy import Policy
-from outrider.models.truncation import kept_tokens
 from outrider.models.working_weights import gradient_of
 from outrider.training.micro_batches import MicroBatch
 from outrider.types import Floats
 
 CPU_VOCAB_CHUNK = 2048
-CPU_BLOCK_NUMBERS = 1 << 21
-"""A CPU works through this many logits at a time, so that their fp32 copies stay in its cache."""
 TokenLoss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Takes tokens' indices in the micro-batch, log-probs and entropies, and returns their loss."""
 
@@ -128,7 +125,7 @@ class OutputLayer:
     def _softmax(self, raw_RV: Tensor, chunk: _Chunk, with_entropy: bool) -> _Softmax:
         params, scaling = self.params, (self.head, self.params.temperature)
         fused, parts = self.policy.compiler.fused(_normalise), []
-        for block in _blocks(raw_RV):
+        for block in row_blocks(raw_RV):
             kept = None
             if params.top_p < 1 or params.top_k:
                 kept = kept_tokens(_z(raw_RV[block], *scaling), params.top_p, params.top_k)
@@ -154,7 +151,7 @@ class OutputLayer:
             own_U1, None if kept_RV is None else kept_RV[cells], rows_RX[chunk.row_U], *scaling
         )
         fused = self.policy.compiler.fused(_to_gradient)
-        for block in _blocks(raw_RV):
+        for block in row_blocks(raw_RV):
             kept = None if kept_RV is None else kept_RV[block]
             fused(raw_RV[block], kept, rows_RX[block], *scaling)
         raw_RV[cells] = (own_U1 + direct_U1).to(raw_RV.dtype)
@@ -180,11 +177,6 @@ class OutputLayer:
                 for part, grad in zip(total.split(size), grad_RV.split(size, 1), strict=True):
                     part += grad.T @ inputs
         return grad_RV @ weight
-
-
-def _blocks(raw_RV: Tensor) -> Iterator[slice]:
-    rows = max(8, CPU_BLOCK_NUMBERS // raw_RV.shape[1]) if raw_RV.is_cpu else len(raw_RV)
-    return (slice(start, start + rows) for start in range(0, len(raw_RV), rows))
 
 
 def _z(raw: Tensor, head: Head, temperature: float, kept: Tensor | None = None) -> Tensor:
