@@ -99,7 +99,7 @@ def test_lessons_teach_following_a_route_and_posing_a_problem():
 @pytest.mark.parametrize("name", pretrain.LABS)
 def test_a_lab_model_is_trained_once_and_runs_like_any_other(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(pretrain, "STEPS", 60)
+    monkeypatch.setitem(pretrain.STEPS, name, 60)
     monkeypatch.setattr(pretrain, "BATCH", 16)
     small = {"steps": 1, "prompts_per_step": 4, "eval_limit": 8, "eval_samples": 4}
     for out in "ab":

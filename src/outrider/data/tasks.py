@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from outrider.config.grading import GradingConfig
 from outrider.data.files import Row
 from outrider.errors import InputError, did_you_mean
-from outrider.lab import countdown, splits, sums, word_problems
+from outrider.lab import countdown, dial, dial_lessons, splits, sums, word_problems
 
 
 class Task(NamedTuple):
@@ -25,6 +25,11 @@ TASKS = {
     "word-problems": Task(word_problems.word_problems, tuple(word_problems.SIZES), {}),
     "countdown": Task(countdown.problems, tuple(splits.SIZES), LAB | {"reward": "countdown"}),
     "sums": Task(sums.problems, tuple(splits.SIZES), LAB | sums.METHOD_SETTINGS),
+    "dial": Task(
+        dial.problems,
+        tuple(dial.SIZES),
+        LAB | {"max_new_tokens": 40} | dial_lessons.METHOD_SETTINGS,
+    ),
 }
 
 

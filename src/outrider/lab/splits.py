@@ -20,11 +20,13 @@ def split_of(numbers: Iterable[int], answer: int) -> str:
     return {0: "validation", 1: "test"}.get(tenth, "train")
 
 
-def fill(split: str, propose: Callable[[random.Random, int], Row | None]) -> list[Row]:
+def fill(
+    split: str, propose: Callable[[random.Random, int], Row | None], size: int | None = None
+) -> list[Row]:
     """Collect a split's distinct problems from `propose(rng, index)`, which may return None."""
     rng = random.Random(split)
     rows: dict[tuple[int, ...], Row] = {}
-    while len(rows) < SIZES[split]:
+    while len(rows) < (size or SIZES[split]):
         row = propose(rng, len(rows))
         if row and split_of(row["numbers"], row["answer"]) == split:
             rows.setdefault((*sorted(row["numbers"]), row["answer"]), row)
