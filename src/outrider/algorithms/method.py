@@ -2,8 +2,10 @@
 
 import copy
 import json
+import logging
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,20 @@ from outrider.errors import InputError
 from outrider.rollouts.buckets import totals_by_accuracy
 from outrider.types import Batch, Floats, Group, Metrics, Problem, Request, TrainingSample
 
+logger = logging.getLogger(__name__)
+
+
+def parts_of(config: TrainConfig) -> dict[str, Part]:
+    """Return the parts of a run's method, by the names of their tables."""
+    return {name: value for name, value in config if isinstance(value, Part)}
+
+
+def estimator_of(parts: Collection[Part]) -> Part | None:
+    """Return the estimator that the parts include, or else the first that one of them brings."""
+    # Parts that explore come last, so another part's estimator wins over theirs.
+    implied = (estimator for part in parts if (estimator := part.estimator()))
+    return next(chain((part for part in parts if part.does("advantages")), implied), None)
+
 
 class Method:
     """The parts that --method names, combined into one algorithm.
@@ -30,14 +46,11 @@ class Method:
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
-        self.parts = {name: value for name, value in config if isinstance(value, Part)}
+        self.parts = parts_of(config)
         explorers, objectives = self._parts_with("explore"), self._parts_with("loss")
         self.explorer = explorers[0] if explorers else Uniform()
         self.objective = objectives[0] if objectives else Ppo()
-        # Parts that explore come last, so another part's estimator wins over theirs.
-        implied = [estimator for part in self.parts.values() if (estimator := part.estimator())]
-        estimators = self._parts_with("advantages") + implied
-        self.estimator = estimators[0] if estimators else Grpo()
+        self.estimator = estimator_of(self.parts.values()) or Grpo()
         # Groups that a part has rewarded itself, such as SvS's syntheses, skip the hooks for
         # rewards, shaping and weights. They only need advantages on the same scale as the others.
         self.plain_estimator = DrGrpo() if isinstance(self.estimator, DrGrpo) else Grpo()
@@ -83,6 +96,7 @@ class Method:
 
     def start(self, context: MethodContext) -> None:
         """Call each part's `start`."""
+        self._warn_of_estimator()
         for part in self.parts.values():
             part.start(context)
         for state in self.states.values():
@@ -116,7 +130,8 @@ class Method:
         samples = list(map(self._samples, kept, kept.values(), weights))
         batch = Batch(samples, self._normaliser(list(kept)))
         for part in self._parts_with("revise"):
-            batch = part.revise(batch)
+            revised = part.revise(batch)  # a part may build a new Batch of groups and divisor alone
+            batch = replace(revised, minibatches=revised.minibatches or batch.minibatches)
 
         totals = [
             np.abs(a).sum() * weight for a, weight in zip(kept.values(), weights, strict=True)
@@ -147,6 +162,17 @@ class Method:
         """Restore each part's state."""
         for name, each in self.states.items():
             each.load_state_dict(copy.deepcopy(state[name]))
+
+    def _warn_of_estimator(self) -> None:
+        """Warn if the method names no estimator, and so gets GRPO's in place of the default."""
+        if estimator_of(self.parts.values()) or self.config.uses("dapo"):  # DAPO is built on GRPO
+            return
+        method, default = self.config.method, TrainConfig.model_fields["method"].default
+        logger.warning(
+            f"--method {method} names no estimator, so it trains with the advantages of grpo, and "
+            f"not with those of the default method, {default}. To choose, start a run with "
+            f"--method grpo+{method} or --method {default}+{method}."
+        )
 
     def _parts_with(self, hook: str) -> list[Part]:
         return [part for part in self.parts.values() if part.does(hook)]
