@@ -8,10 +8,15 @@ import outrider
 from outrider.lab import sums
 
 # A step of PSRA has 18 rollouts a problem, and one of GRPO has 8.
-METHODS = {
-    "grpo": {"method": "grpo", "steps": 90},
-    "likelihood": {"method": "psra", "steps": 40, "psra": {"transfer": "likelihood"}},
-    "importance": {"method": "psra", "steps": 40, "psra": {"transfer": "importance"}},
+METHODS = {"grpo": {"method": "grpo", "steps": 90}}
+METHODS |= {
+    f"{transfer}, {'with failures' if failures else 'successes only'}": {
+        "method": "grpo+psra",
+        "steps": 40,
+        "psra": {"transfer": transfer, "transfer_failures": failures},
+    }
+    for failures in (False, True)
+    for transfer in ("likelihood", "importance")
 }
 
 

@@ -48,9 +48,9 @@ def run(svs: dict, seed: int, steps: int) -> dict[str, float]:
         run = outrider.train(
             "examples/lab-sums.toml",
             callbacks=[luck],
-            method=["svs", Audit],
+            method=["grpo", "svs", Audit],
             out=out,
-            svs=svs,
+            svs=svs | {"more_updates": False},  # so that every setting makes as many updates
             seed=seed,
             lr=5e-5,  # at the example's rate, no group is mixed after 30 steps
             steps=steps,

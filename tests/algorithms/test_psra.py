@@ -10,7 +10,7 @@ from scripted import Script, right, text_of
 
 import outrider
 from outrider import InputError
-from outrider.algorithms.psra import candidates, space
+from outrider.algorithms.psra import candidates, certification, space
 from outrider.algorithms.psra.candidates import choose_instruction
 from outrider.algorithms.psra.repertoire import Repertoire
 from outrider.models.hidden_states import HiddenStates
@@ -27,9 +27,9 @@ def repertoire(model_of, tmp_path_factory):
 
 
 @pytest.mark.parametrize("transfer", ["likelihood", "importance"])
-@pytest.mark.parametrize("preservation", [0, 0.1])
+@pytest.mark.parametrize(("preservation", "failures"), [(0, False), (0.1, False), (0.1, True)])
 def test_transfer_and_preservation_equal_a_naive_gradient(
-    train, llama, monkeypatch, transfer, preservation
+    train, llama, monkeypatch, transfer, preservation, failures
 ):
     seen, step = {}, Optimizer.step
 
@@ -43,6 +43,7 @@ def test_transfer_and_preservation_equal_a_naive_gradient(
 
     monkeypatch.setattr(Optimizer, "step", keep)
     psra = {"instructions": ["use a"], "probes": 8, "transfer": transfer}
+    psra |= {"transfer_failures": True} if failures else {}
     settings = ONE_PROBLEM | {"reward": tiny.digits, "callbacks": [kept := Keep()]}
     train(**settings, psra=psra | {"preservation": preservation})
 
@@ -61,7 +62,8 @@ def test_transfer_and_preservation_equal_a_naive_gradient(
         advantages = (arm.rewards - arm.rewards.mean()) / (arm.rewards.std(ddof=1) + 1e-6)
         for rollout, advantage in zip(arm.rollouts, advantages, strict=True):
             plain, as_sampled = logprobs(unguided, rollout), logprobs(arm, rollout)
-            total += ppo(plain, as_sampled if transfer == "importance" else plain, advantage)
+            if arm is unguided or rollout.reward or failures:
+                total += ppo(plain, as_sampled if transfer == "importance" else plain, advantage)
             if arm is guided:
                 total += preservation * ppo(as_sampled, as_sampled, advantage)
     (total / sum(len(r.tokens) for arm in kept.groups for r in arm.rollouts)).backward()
@@ -169,3 +171,34 @@ def test_an_instruction_may_not_name_a_person_of_the_problems(name):
     replies = [f"Start from {name} and count up."] * 2 + ["Work backwards."]
     problems = ["Today Ada gives James 3 plums. How many are left?"]
     assert choose_instruction(replies, problems) == "Work backwards."
+
+
+def test_instructions_merge_by_their_effect_and_not_by_their_words():
+    rng, ways = np.random.default_rng(0), np.eye(8)
+    moves = {
+        "Work forwards from the given amount.": ways[0],
+        "Work backwards from the given amount.": ways[1],
+        "Undo each event, last one first.": 0.5 * ways[1],
+        "Be careful.": 0 * ways[0],
+        "Be very careful.": 0 * ways[0],
+    }
+    instructions, right = dict(enumerate([*moves, "Be careful."])), 0
+    for _ in range(100):
+        placebo = rng.normal(0, 0.5, (64, 8))
+        effects = {
+            text: candidates.effect(move + rng.normal(0, 0.5, (64, 8)) - placebo)
+            for text, move in moves.items()
+        }
+        merged = candidates.merge(instructions, effects)
+        assert not any({0, 1} <= set(members) for members in merged)
+        right += merged == [[0], [1, 2], [3, 5], [4]]
+    assert right >= 90  # the weak effect is sometimes lost in the noise
+
+
+def test_coverage_is_of_the_predicted_mass_that_no_rollout_reached():
+    predicted = np.array([[0.5, 0.3, 0.1, 0.1], [0.1, 0.6, 0.2, 0.1]])
+    gaps = certification.gap_mass(predicted, np.array([[0, 0], [1, 3]]))
+    np.testing.assert_allclose(gaps, [[0, 0.3, 0.1, 0.1], [0.1, 0, 0.2, 0]])
+    found = certification.coverage(gaps, [[0], [1, 2]])
+    assert found["strategies"] == pytest.approx([0.6 / 0.8, 0.7 / 0.8])
+    assert found["random"] == pytest.approx([2 / 4, 3 / 4], abs=0.03)

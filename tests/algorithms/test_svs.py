@@ -9,10 +9,13 @@ from scripted import Script, right, text_of
 
 import outrider
 from outrider import InputError
+from outrider.algorithms.svs.prompts import WORDINGS
 from outrider.algorithms.svs.screening import extract, objection, with_interface
-from outrider.types import Problem
+from outrider.types import Batch, Problem
 
 SVS = {"prompt": "pose {solution}", "fenced": False, "budget": 0, "least_successes": 1}
+IN_ORDER = {"more_updates": False}
+"""Leaves the groups in the order in which they were sampled."""
 
 
 def variant(number):
@@ -52,7 +55,7 @@ def test_sources_lie_in_the_band_and_each_correct_solution_is_asked_about(play):
 
 
 def test_a_synthesis_earns_1_in_the_band_and_everything_trains_under_its_own_prompt(play):
-    script = play(every_accuracy(9) | {"o ": right(1)}, svs={"syntheses": 9})
+    script = play(every_accuracy(9) | {"o ": right(1)}, svs={"syntheses": 9} | IN_ORDER)
     trained = script.trained()
     assert list(trained) == ["o 3 4?", *map(variant, range(1, 8)), "pose so 7."]
     assert [e.advantage > 0 for e in trained["pose so 7."]] == [1 <= n <= 5 for n in range(9)]
@@ -69,6 +72,47 @@ def test_a_synthesis_earns_1_in_the_band_and_everything_trains_under_its_own_pro
     assert funnel == [1, 9, 9, 5]
     assert script.metrics["accuracy"] == 1 / 8  # of the originals alone
     assert script.metrics["rollouts"] == 8 + 9 + 72
+
+
+@pytest.mark.parametrize(
+    ("minibatches", "svs", "count"), [(1, {}, 3), (2, {}, 6), (2, IN_ORDER, None)]
+)
+def test_an_enlarged_batch_gets_more_minibatches_of_the_usual_size(play, minibatches, svs, count):
+    originals = ["o a", "o b", "o c", "o d"]
+    replies = every_accuracy() | {"o a": right(1), "o ": right(6)}
+    (batch,) = play(replies, originals, svs, minibatches=minibatches).batches
+    assert (len(batch.groups), batch.minibatches) == (4 + 7 + 1, count)
+    if count == 3:
+        kinds = [text_of(group[0].prompt)[:2] for group in batch.groups]
+        assert all({"o ", "ho"} <= set(each) for each in np.array_split(kinds, count))
+
+
+def test_a_later_part_that_builds_a_new_batch_keeps_the_minibatches(play):
+    class Rebuild(outrider.Part):
+        def revise(self, batch):
+            return Batch(batch.groups, batch.divisor)
+
+    (batch,) = play(every_accuracy() | {"o ": right(1)}, method=["svs", Rebuild]).batches
+    assert batch.minibatches == len(batch.groups) == 9
+
+
+@pytest.mark.parametrize(
+    ("wording", "asks"), [({}, "that this solution solves"), ({"wording": "invent"}, "Write a new")]
+)
+def test_the_built_in_prompt_shows_the_solution_and_not_the_problem(wording, asks):
+    svs = tiny.make_method("svs", svs=wording).parts["svs"]
+    *examples, request = svs._request(SOURCE, SOLUTION)
+    assert asks in request["content"] and SOLUTION in request["content"]
+    assert not any("Ann" in turn["content"] for turn in (*examples, request))
+    assert [turn["role"] for turn in examples] == ["user", "assistant"] * 2
+
+
+@pytest.mark.parametrize("domain", ["math", "code"])
+def test_the_built_in_examples_pass_the_screen(domain):
+    source = Problem("What is asked here?", "1000", np.empty(0), domain=domain)
+    examples = WORDINGS["reconstruct"][domain].examples
+    for solution, problem in zip(examples[::2], examples[1::2], strict=True):
+        assert objection(problem, source, solution) is None
 
 
 def test_accepted_variants_are_a_problem_file_with_their_source(play):
@@ -131,7 +175,7 @@ def test_a_single_hit_is_not_trained_on(play):
 @pytest.mark.parametrize("other", ["dars", "edas", "bbg"])
 def test_other_parts_act_on_solving_groups_only(play, other):
     replies = {"pose": [variant(1), "", "", ""], "v1": right(1), "o ": right(1)}
-    trained = play(replies, method=f"svs+{other}").trained()
+    trained = play(replies, method=f"svs+{other}", svs=IN_ORDER).trained()
     original, solved, written = ([(e.advantage, e.weight) for e in g] for g in trained.values())
     assert original == solved
     rewards = np.array([1, 0, 0, 0] * 2)

@@ -1,4 +1,4 @@
-"""Migrating what format version 1 stored to the current format, without changing its meaning."""
+"""Migrating what earlier versions stored to the current format, without changing its meaning."""
 
 import os
 import re
@@ -21,6 +21,12 @@ OLD_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation|ing)?(
 OLD_RULE = "Correct means a value of 1 or more from the first reward function that applied."
 NOW_BY_TOKEN = {"maxrl", "graded-maxrl", "bbg", "w-reinforce"}
 """The parts that averaged the loss per sequence in version 1, and now average it per token."""
+EARLIER_BEHAVIOUR: dict[str, Values] = {
+    "svs": {"more_updates": False, "wording": "invent"},
+    "psra": {"transfer_failures": True},
+}
+"""By part, settings whose default differs from what the part did before they existed. A stored run
+that lacks one gets the value here."""
 
 
 def read_settings(path: Path) -> Values:
@@ -29,6 +35,8 @@ def read_settings(path: Path) -> Values:
     if version is None:
         return values
     values = relocated(values, path.parent)
+    for table in EARLIER_BEHAVIOUR.keys() & values.keys():
+        values[table] = EARLIER_BEHAVIOUR[table] | values[table]
     if version == 1:
         # Version 1 gave chat templates the current date. A run whose prompts showed the date
         # could be resumed only on the same day, so the file's date is the one that it used.

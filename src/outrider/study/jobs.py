@@ -15,9 +15,9 @@ from outrider.config.secrets import split_secrets
 from outrider.config.values import Values, flatten, merge
 from outrider.errors import InputError
 from outrider.runs.folder import EVALS, RunFolder
-from outrider.runs.migrations import NOW_BY_TOKEN, old_rules
+from outrider.runs.migrations import EARLIER_BEHAVIOUR, NOW_BY_TOKEN, old_rules, read_settings
 from outrider.runs.settings import plain_values
-from outrider.storage import read_json, write_atomically, write_rows
+from outrider.storage import CONFIG_FILE, read_json, write_atomically, write_rows
 from outrider.study.inputs import StudyInputs
 from outrider.study.results import Outcome, Point, at_level, read_learning_curve
 
@@ -129,16 +129,28 @@ class Job:
 
     def _unwritten_settings(self, settings: Values) -> Values:
         """Return the run's settings that are not in its file, such as its secrets."""
-        secrets = split_secrets(settings)[1]
+        added = merge(self._like_earlier_runs(), split_secrets(settings)[1])
         if not self.in_format_1:
-            return secrets | {"exclude_data": self.held_out}
+            return added | {"exclude_data": self.held_out}
         config = train_config(None, settings | {"out": "-"})
         sources = {"data": config.data, "eval_data": config.eval_data}
         parts = find_parts(config.method)
         defaults = [part.defaults for name, part in parts.items() if name not in NOW_BY_TOKEN]
         others = flatten(merge(*defaults, settings))
         average = {"loss.average": others.get("loss.average", "sequence")}
-        return merge(secrets, old_rules(plain_values(config) | sources), average)
+        return merge(added, old_rules(plain_values(config) | sources), average)
+
+    def _like_earlier_runs(self) -> Values:
+        """Return the settings that keep this run like those of its method that are already stored.
+
+        They may date from before a default changed.
+        """
+        folder = self.path.parent
+        files = sorted([*folder.glob(f"*/{CONFIG_FILE}"), *folder.glob(f"search/*/{CONFIG_FILE}")])
+        stored, own = flatten(read_settings(files[0])) if files else {}, flatten(self.settings)
+        changed = flatten(EARLIER_BEHAVIOUR).keys() & stored.keys()
+        parts = find_parts(self.settings["method"])  # a search may also try other methods
+        return {key: stored[key] for key in changed - own.keys() if key.partition(".")[0] in parts}
 
     def _evaluate(self, eval_point: str, model: str) -> Command:
         """Return the command that evaluates `model` as the run would without the overrides."""

@@ -13,7 +13,11 @@ from outrider.data.overlap import words_of
 from outrider.types import Floats, Ints, Messages
 
 REFITS, STABLE, LEAST_PROBLEMS = 3, 0.5, 4
-SAME_WORDING, LONGEST_INSTRUCTION = 0.6, 40
+LONGEST_INSTRUCTION = 40
+SAME_EFFECT = 0.7
+"""Two instructions do the same if the cosine between their effects is at least this."""
+EFFECT_LEVEL, FLIPS = 0.01, 2000
+"""The significance level and the number of sign flips in the test for any effect at all."""
 PROMPT = (
     "Here is how someone solved a problem.\n\n{solution}\n\n"
     "In one sentence, tell a student to use the same method on other problems. "
@@ -89,12 +93,30 @@ def choose_instruction(replies: Sequence[str], problems: Sequence[str]) -> str |
     return max(support, key=support.__getitem__, default=None)
 
 
-def merge(instructions: dict[int, str]) -> list[list[int]]:
-    """Group the components whose instructions are alike. Each group uses its first's wording."""
+def effect(shifts: Floats) -> Floats:
+    """Return the direction in which an instruction moves responses, or 0 if noise can explain it.
+
+    `shifts` has a row for each problem: its mean response with the instruction, minus that with a
+    placebo.
+    """
+    total = shifts.sum(0)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (FLIPS, len(shifts)))
+    by_chance = np.linalg.norm(signs @ shifts, axis=1) >= np.linalg.norm(total) - 1e-9
+    return total / np.linalg.norm(total) if by_chance.mean() <= EFFECT_LEVEL else 0 * total
+
+
+def merge(instructions: dict[int, str], effects: dict[str, Floats]) -> list[list[int]]:
+    """Group the components whose instructions have the same effect, however they are worded.
+
+    `effects` holds the `effect` of each instruction. Each group uses its first member's wording.
+    """
+
+    def alike(a: str, b: str) -> bool:
+        return a == b or bool(effects[a] @ effects[b] >= SAME_EFFECT)
+
     merged: list[list[int]] = []
     for component, text in instructions.items():
-        alike = (each for each in merged if likeness(instructions[each[0]], text) >= SAME_WORDING)
-        if members := next(alike, None):
+        if members := next((each for each in merged if alike(instructions[each[0]], text)), None):
             members.append(component)
         else:
             merged.append([component])

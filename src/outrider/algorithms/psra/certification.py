@@ -49,15 +49,20 @@ def footprint(members: Sequence[int], guided: Ints, unguided: Ints) -> list[int]
     return [members[index] for index in order[:needed]]
 
 
-def coverage(
-    components: Ints, strategies: Sequence[Sequence[int]], count: int
-) -> dict[str, list[float]]:
-    """Return the share of rollouts in the n largest strategies, for each n.
+def gap_mass(predicted: Floats, components: Ints) -> Floats:
+    """Return each problem's predicted probability of each component that its rollouts missed."""
+    gaps = predicted.copy()
+    np.put_along_axis(gaps, components, 0, axis=1)
+    return gaps
+
+
+def coverage(gaps: Floats, footprints: Sequence[Sequence[int]]) -> dict[str, list[float]]:
+    """Return the share of all gap mass in the n footprints that hold the most, for each n.
 
     The baseline is the share in the same number of random components, with a 95% interval.
     """
-    mass = np.bincount(components.ravel(), minlength=count) / components.size
-    largest_first = sorted(strategies, key=lambda members: -mass[list(members)].sum())
+    mass = gaps.sum(0) / (gaps.sum() or 1)
+    largest_first = sorted(footprints, key=lambda members: -mass[list(members)].sum())
     sizes = np.cumsum([len(members) for members in largest_first], dtype=int)
     rng = np.random.default_rng(0)
     chance = np.array([rng.permutation(mass).cumsum()[sizes - 1] for _ in range(RANDOM_SETS)])

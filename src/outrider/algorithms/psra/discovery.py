@@ -19,19 +19,21 @@ from outrider.algorithms.psra.repertoire import (
     Repertoire,
     Strategy,
 )
-from outrider.algorithms.psra.trials import TrialStore
+from outrider.algorithms.psra.trials import Trials, TrialStore
 from outrider.algorithms.psra.writer import write
 from outrider.data.column_mapping import extended, text_of
 from outrider.errors import InputError
 from outrider.evaluation.intervals import paired_margin
 from outrider.models.hidden_states import HiddenStates
 from outrider.rewards.reasoning import reply_to
-from outrider.types import Ints, Messages, Problem
+from outrider.types import Floats, Ints, Messages, Problem
 
 logger = logging.getLogger(__name__)
 
 WORDED_EXEMPLARS, WORDINGS = 4, 4
 LEAST_PROBLEMS = 16
+EFFECT_SAMPLES = 4
+"""The responses to each problem from which the effect of an instruction is measured."""
 
 
 def guided_prompt(problem: Problem, instruction: str) -> str | Messages:
@@ -100,7 +102,7 @@ class Discovery:
         widespread = candidates.widespread(labels, problem)
         by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
         instructions = self._write_instructions(by_component)
-        merged = candidates.merge(instructions)
+        merged = candidates.merge(instructions, self._effects(instructions, fitted, points.std(0)))
         stable = [each for each in merged if candidates.is_stable(np.isin(labels, each), refits)]
         found = [
             Strategy(
@@ -137,6 +139,36 @@ class Discovery:
                 instructions[component] = instruction
         return instructions
 
+    def _effects(
+        self, instructions: dict[int, str], fitted: space.Space, scale: Floats
+    ) -> dict[str, Floats]:
+        """Return the direction in which each instruction moves responses, relative to the placebo.
+
+        It is measured on the clustered problems, so that certification stays independent of it.
+        """
+        problems, texts = self.problems[: len(self.trial_problems)], set(instructions.values())
+
+        def centres(text: str) -> Floats:
+            prompts = [guided_prompt(problem, text) for problem in problems]
+            _, states = self._respond("merging", problems, prompts, EFFECT_SAMPLES)
+            points = fitted.points(states) / (scale + 1e-12)
+            return points.reshape(len(problems), EFFECT_SAMPLES, -1).mean(1)
+
+        if len(texts) < 2:
+            return {}
+        usual = centres(self.config.placebo)
+        return {text: candidates.effect(centres(text) - usual) for text in sorted(texts)}
+
+    def _respond(
+        self, what: str, problems: list[Problem], prompts: Sequence[str | Messages], count: int
+    ) -> tuple[Trials, HiddenStates]:
+        """Sample each problem under its new prompt, and embed the responses under the old one."""
+        posed = self.context.pose(list(zip(prompts, problems, strict=True)), "guided")
+        # A prompt that is too long runs unguided, which can only count against a candidate.
+        usable = [ours or plain for ours, plain in zip(posed, problems, strict=True)]
+        sampled = self.store.sample(what, usable, count)
+        return sampled, self.store.embed(problems, sampled)
+
     def _certify(self, repertoire: Repertoire) -> None:
         """Give each candidate a certificate, and add the measurements to the findings."""
         fitted, trials, found = repertoire.space, self.config.trials, repertoire.candidates
@@ -145,11 +177,7 @@ class Discovery:
         def run(
             what: str, prompts: Sequence[str | Messages], count: int
         ) -> tuple[Ints, Ints, HiddenStates]:
-            posed = self.context.pose(list(zip(prompts, problems, strict=True)), "guided")
-            # A prompt that is too long runs unguided, which can only count against a candidate.
-            usable = [ours or plain for ours, plain in zip(posed, problems, strict=True)]
-            sampled = self.store.sample(what, usable, count)
-            states = self.store.embed(problems, sampled)
+            sampled, states = self._respond(what, problems, prompts, count)
             shape = len(problems), count
             return fitted.components(states).reshape(shape), sampled.correct.reshape(shape), states
 
@@ -195,11 +223,14 @@ class Discovery:
 
         passed = [index for index, each in enumerate(found) if each in repertoire.strategies]
         members = [found[index].components for index in passed]
+        footprints = [c.footprint for each in repertoire.strategies if (c := each.certificate)]
+        predicted = fitted.predict(states.prompt_end[:: 2 * trials])
+        gaps = certification.gap_mass(predicted, unguided[:, :trials])
         repertoire.findings |= {
             "trial_problems": len(problems),
             "trial_tokens": self.store.tokens,
             "unguided_accuracy": float(unguided_correct.mean()),
-            "coverage": certification.coverage(unguided, members, len(fitted.means)),
+            "coverage": certification.coverage(gaps, footprints),
             "rescue": certification.rescue(
                 unguided_correct, unguided, [instructed[i][1] for i in passed], members
             ),

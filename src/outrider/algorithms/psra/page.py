@@ -94,13 +94,14 @@ def _charts(repertoire: Repertoire) -> Iterator[Chart]:
         chart.add(name, x, y, sizes=sizes, before=name == "in no candidate")
     yield chart
 
-    coverage, note = (
-        found["coverage"],
-        "On the separate problems. The band holds 95% of random sets.",
+    coverage = found["coverage"]
+    note = (
+        "Gap mass is the predicted probability of the components that a problem's unguided "
+        "responses missed. The band holds 95% of random sets."
     )
     counts = range(1, len(coverage["strategies"]) + 1)
-    chart = Chart("Coverage", "number of strategies", "share of unguided responses", note)
-    chart.add("strategies", counts, coverage["strategies"])
+    chart = Chart("Coverage", "number of strategies", "share of the gap mass", note)
+    chart.add("their footprints", counts, coverage["strategies"])
     band = {"low": coverage["random_low"], "high": coverage["random_high"]}
     yield chart.add("as many random components", counts, coverage["random"], before=True, **band)
 

@@ -2,7 +2,7 @@
 
 Each problem has an unguided arm, and a guided arm for each strategy. A step samples a few rollouts
 (probes) of every arm, spends a pooled budget on the arms most likely to become mixed, and trains
-the unguided prompt on the guided rollouts too.
+the unguided prompt on the guided successes too.
 """
 
 import logging
@@ -32,7 +32,17 @@ from outrider.errors import InputError
 from outrider.evaluation.counts import content_keys
 from outrider.evaluation.history import Trend
 from outrider.report.methods import Panels, ReportTable
-from outrider.types import Batch, Floats, Group, Ints, Metrics, Problem, Request, TrainingSample
+from outrider.types import (
+    Batch,
+    Floats,
+    Group,
+    Ints,
+    Metrics,
+    Problem,
+    Request,
+    Rollout,
+    TrainingSample,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +77,9 @@ class Psra(Part):
     """Let the prior favour strategies that are predicted for a problem and that no probe took."""
     transfer: Literal["likelihood", "importance"] = "likelihood"
     """A guided rollout's ratio is against the old policy without its instruction, or with it."""
+    transfer_failures: bool = False
+    """Also train the unguided prompt against guided rollouts that failed. By default only
+    successes are transferred, as in the paper."""
     preservation: NonNegativeFloat = 0.1
     """The weight of the extra loss under the guided prompt, which keeps an instruction working. It
     rises as the instruction loses its effect."""
@@ -291,7 +304,8 @@ class Psra(Part):
     def _transferred(self, sample: TrainingSample) -> list[TrainingSample]:
         """Return the samples that replace this one.
 
-        A guided rollout trains the unguided prompt, and also the guided prompt with a small weight.
+        A guided success trains the unguided prompt. Every guided rollout trains the guided prompt,
+        with a small weight.
         """
         if id(sample.prompt) not in self._unguided:
             return [sample]
@@ -304,7 +318,14 @@ class Psra(Part):
         weight = min(
             self.preservation / max(steerability, 1e-9), max(MOST_PRESERVATION, self.preservation)
         )
-        return [moved, replace(sample, weight=sample.weight * weight)] if weight else [moved]
+        samples = [moved] if self.transfer_failures or _is_success(sample) else []
+        return [*samples, replace(sample, weight=sample.weight * weight)] if weight else samples
+
+
+def _is_success(sample: TrainingSample) -> bool:
+    """Whether the rollout is correct and also favoured, which a length penalty may prevent."""
+    correct = isinstance(sample.completion, Rollout) and sample.completion.verdict.correct
+    return correct and bool(np.mean(sample.advantage) > 0)
 
 
 def _counts(arms: Arms) -> tuple[Ints, Ints]:

@@ -7,9 +7,10 @@ import math
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import chain, cycle, zip_longest
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
@@ -26,7 +27,7 @@ from outrider.evaluation.history import Trend
 from outrider.report.methods import COVERAGE, Panels, ReportTable, log_table
 from outrider.rewards.reasoning import reply_to
 from outrider.runs.folder import METHOD_LOGS
-from outrider.types import Group, Messages, Metrics, Problem, Request, Rollout, Verdict
+from outrider.types import Batch, Group, Messages, Metrics, Problem, Request, Rollout, Verdict
 
 Accuracy = Annotated[float, Field(ge=0, le=1)]
 IN_BAND, UNSOLVED, HELD_OUT = "in band", "left unsolved", "held out"
@@ -64,8 +65,14 @@ class Svs(Part):
     """Give 0 at once to a variant that is ill-posed, copies the solution or states the answer."""
     least_successes: PositiveInt = 2
     """A variant that is solved fewer times may have been hit by luck, and is not trained on."""
+    more_updates: bool = True
+    """Keep a mini-batch at the size that it has without SvS, so that a batch which the variants
+    have enlarged gets more updates than --minibatches."""
+    wording: Literal["reconstruct", "invent"] = "reconstruct"
+    """The built-in prompt asks for the problem that a solution solves, as in the paper, or for a
+    new problem with the same answer."""
     prompt: Annotated[str, Field(pattern=r"\{solution\}")] | None = None
-    """Asks for a problem, with {solution} where the solution goes."""
+    """Your own prompt in place of the built-in one, with {solution} where the solution goes."""
     examples: Turns | None = None
     """Few-shot turns before the prompt: a solution, a problem for it, and so on. The default is our
     own examples, or none if --svs.prompt is given."""
@@ -94,12 +101,16 @@ class Svs(Part):
     }
 
     _context: MethodContext
+    _groups_per_update: Fraction
+    _least_updates: int
     _metrics: Metrics = {}
     _cost: float = 0.0
     """A moving average of the variant rollouts that one synthesis leads to."""
     _steps_without_variants: int = 0
 
     def prepare(self, config: TrainConfig) -> None:
+        self._groups_per_update = Fraction(config.prompts_per_step, config.minibatches)
+        self._least_updates = config.minibatches
         if config.uses("psra"):
             raise InputError(
                 "psra and svs do not combine: a variant's accuracy would depend on its arm."
@@ -147,6 +158,15 @@ class Svs(Part):
         self._log_variants(syntheses, solved)
         trusted = [group for variant, group in solved.items() if fates[variant] != "lucky"]
         return [group for group in trusted + rewarded if group.mixed]
+
+    def revise(self, batch: Batch) -> Batch:
+        if not self.more_updates:
+            return batch
+        count = max(self._least_updates, math.ceil(len(batch.groups) / self._groups_per_update))
+        # The groups are dealt out in turn, or else the last updates would hold only syntheses.
+        dealt = [group for first in range(count) for group in batch.groups[first::count]]
+        self._metrics = self._metrics | {"minibatches": min(count, len(dealt))}
+        return replace(batch, groups=dealt, minibatches=count)
 
     def finish_step(self, groups: list[Group]) -> Metrics:
         return self._metrics
@@ -216,7 +236,7 @@ class Svs(Part):
         return [(group.problem, text) for text in texts]
 
     def _request(self, source: Problem, solution: str) -> Messages:
-        usual = prompts.CODE if source.domain == "code" else prompts.MATH
+        usual = prompts.WORDINGS[self.wording]["code" if source.domain == "code" else "math"]
         prompt = self.prompt or usual.prompt
         examples = self.examples
         if examples is None:
