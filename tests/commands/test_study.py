@@ -142,6 +142,29 @@ def test_with_probes_the_test_problems_judge_the_start_the_level_and_the_end(
         outrider.run_study(study(probe_samples=4, evaluations=6, eval_samples=8), out=out)
 
 
+def test_a_budget_of_steps_gives_equal_steps_and_reports_what_each_method_sampled(
+    study, tmp_path, commands
+):
+    methods = (
+        '[methods]\ngrpo.search.lr = [1e-9, 1e-2]\nwide = { method = "grpo", group_size = 16 }'
+    )
+    file = study(methods, total_tokens=None, steps=4, lr=1e-9, seeds=1)
+    _, grpo, wide = outrider.run_study(file, out=tmp_path / "out", workers=1)
+    assert [each["rollouts"] for each in grpo["along"]] == [0, 2 * 8 * 8, 4 * 8 * 8]
+    assert (wide["rollouts"], wide["tokens_beforehand"]) == (4 * 8 * 16, 0)
+    lead = grpo["pass_at"][1] - wide["pass_at"][1]
+    assert grpo["against"]["wide"]["pass_at_1"]["change"] == pytest.approx(lead) and lead > 0
+    assert (grpo["at_edge"], wide["at_edge"]) == (["lr"], [])
+    page = (tmp_path / "out/report.html").read_text()
+    assert "at the edge of what it tried" in page and f">{-100 * lead:+.1f} (one seed)<" in page
+
+
+def test_only_the_lowest_and_highest_number_of_a_search_are_at_its_edge(study):
+    text = 'methods = ["grpo"]\n[search]\nlr = [2, 1, 3]\nloss.average = ["token", "sequence"]'
+    _, (entry,) = read_plan(study(text))
+    assert {choice["lr"] for choice in entry.choices if entry.edges(choice)} == {1, 3}
+
+
 def test_its_runs_are_processes_and_one_that_fails_says_why(study, tmp_path):
     methods = (
         '[methods]\ndars = {}\nlost = { method = "grpo", model = "/no/such/folder" }\nrloo = {}'
@@ -165,6 +188,9 @@ def test_its_runs_are_processes_and_one_that_fails_says_why(study, tmp_path):
             "the baseline needs `validation`",
         ),
         (METHODS + "total_tokens = 9", {}, "the same total_tokens"),
+        (METHODS + "steps = 9", {"total_tokens": None, "steps": 3}, "the same steps"),
+        (METHODS + "total_tokens = 3", {"total_tokens": None, "steps": 3}, "the same steps"),
+        (METHODS + "search.total_tokens = [5, 6]", {}, "the budget cannot be searched"),
         (METHODS + "grop_size = 4", {}, "idle on runs: Unknown setting grop_size"),
         ('methods = ["../up"]', {}, "cannot name"),
     ],

@@ -105,10 +105,12 @@ class _TaskComparison:
         yield {"method": "base"} | summary(base)
         for method, each in outcomes.items():
             entry = self.entries[method]
-            marks = np.linspace(0, entry.settings["total_tokens"], entry.evaluations + 1).tolist()
+            budget, amount = entry.budget
+            marks = np.linspace(0, amount, entry.evaluations + 1).tolist()
             labels = {"method": method, "chosen": chosen[method], "level": target}
+            labels |= {"at_edge": entry.edges(chosen[method]), "baseline": self.baseline.method}
             rivals = {name: theirs for name, theirs in outcomes.items() if name != method}
-            yield labels | standing(each, base, rivals, marks)
+            yield labels | standing(each, base, rivals, marks, budget)
         for method, why in self.failures.items():
             yield {"method": method, "seeds": 0, "pass_at": {}, "failure": why}
 

@@ -30,10 +30,18 @@ def write_study(rows: list[Row], out: Path) -> None:
             f"target pass@1 of {methods[0]['level']:.1%}, and at the end of the budget."
         )
         tables = [_at_level(methods, k), _at_the_end(methods, k)]
+        if len(methods) > 1:
+            tables.append(_against_the_baseline(methods, k))
         failures = [
             f"{r['method']} {r['failure']}" for r in rows if r["task"] == name and not r["seeds"]
         ]
         caveats = [f"{row['method']}: {text}" for row in methods for text in row["caveats"]]
+        caveats += [
+            f"{row['method']}: the search chose {key} = {row['chosen'][key]}, at the edge of what "
+            f"it tried. A better value may lie beyond."
+            for row in methods
+            for key in row["at_edge"]
+        ]
         charts = drawn([_as_in_tables(base, methods, k), *_along(methods)])
         tasks.append(
             {
@@ -88,15 +96,29 @@ def _at_the_end(methods: list[Row], k: int) -> ReportTable:
     return ReportTable("At the end of the budget", ["", "chosen", *_headings(k)], rows)
 
 
+def _against_the_baseline(methods: list[Row], k: int) -> ReportTable:
+    baseline, rows = methods[0]["baseline"], []
+    for row in methods:
+        against = row["against"].get(baseline)
+        changes = [_change(against["pass_at_1"]), _change(against)] if against else ["", ""]
+        costs = row["rollouts"], row["tokens"] - row["tokens_beforehand"], row["tokens_beforehand"]
+        rows.append([row["method"], *changes, *(f"{cost:,}" for cost in costs)])
+    headings = ["", "pass@1", f"pass@{k}", "rollouts", "tokens in training", "tokens before it"]
+    return ReportTable(f"Against {baseline}, at the end of the budget", headings, rows)
+
+
+def _change(paired: Row) -> str:
+    change, margin = f"{100 * paired['change']:+.1f}", paired["change_margin"]
+    return change + (" (one seed)" if margin is None else f" ± {100 * margin:.1f}")
+
+
 def _headings(k: int) -> list[str]:
     return ["pass@1", f"pass@{k}", f"pass@{k} against base", "tokens", "seconds"]
 
 
 def _cells(summary: Row, k: int) -> list[str]:
-    change, margin = f"{100 * summary['change']:+.1f}", summary["change_margin"]
-    change += " (one seed)" if margin is None else f" ± {100 * margin:.1f}"
     cost = [f"{summary['tokens']:,}", f"{summary['seconds']:,.0f}"]
-    return [_share(summary, 1), _share(summary, k), change, *cost]
+    return [_share(summary, 1), _share(summary, k), _change(summary), *cost]
 
 
 def _share(summary: Row, k: int) -> str:

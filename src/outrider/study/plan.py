@@ -66,6 +66,23 @@ class Entry:
     validation_settings: Values | None
     held_out: list[Any]
 
+    @property
+    def budget(self) -> tuple[str, int]:
+        """The setting that ends each run, `total_tokens` or else `steps`, and its value."""
+        key = "total_tokens" if self.settings.get("total_tokens") else "steps"
+        return key, self.settings[key]
+
+    def edges(self, choice: Values) -> list[str]:
+        """Return the searched numbers for which this choice has the lowest or highest value."""
+        tried = {key: [each[key] for each in self.choices] for key in choice}
+        return [
+            key
+            for key, values in tried.items()
+            if all(type(value) in (int, float) for value in values)
+            and len(set(values)) > 1
+            and choice[key] in (min(values), max(values))
+        ]
+
     def trials(self, out: Path, target: float | None) -> list[Job]:
         """Return a run for each choice of the search. These runs never see the test problems.
 
@@ -134,22 +151,26 @@ def read_plan(path: Path) -> tuple[Design, list[Entry]]:
             raise InputError(
                 f"{path}: the baseline needs `validation` on {task}, to fix the level."
             )
-        if len({e.settings["total_tokens"] for e in ours.values()}) > 1:
-            raise InputError(f"{path}: every method on {task} must have the same total_tokens.")
+        if any(entry.budget != baseline.budget for entry in ours.values()):
+            key = baseline.budget[0]
+            raise InputError(f"{path}: every method on {task} must have the same {key} as budget.")
     return design, entries
 
 
 def _entry(
     design: Design, task: str, method: str, settings: Values, options: EntryOptions
 ) -> Entry:
-    for key in "total_tokens", "eval_data":
-        if not settings.get(key):
-            raise InputError(f"a study needs {key}.")
+    if not (settings.get("total_tokens") or settings.get("steps")):
+        raise InputError("a study needs total_tokens or steps, as each run's budget.")
+    if not settings.get("eval_data"):
+        raise InputError("a study needs eval_data.")
     if taken := SET_BY_STUDY & settings.keys():
         raise InputError(f"the study itself sets {min(taken)}.")
     grid = flatten(merge(design.search, options.search))
     if not all(isinstance(values, list) and values for values in grid.values()):
         raise InputError("each setting under search needs a list of values.")
+    if "total_tokens" in grid or ("steps" in grid and not settings.get("total_tokens")):
+        raise InputError("the budget cannot be searched.")
     if math.prod(map(len, grid.values())) > MOST_CHOICES:
         raise InputError(f"the search has more than the limit of {MOST_CHOICES:,} combinations.")
     choices = [dict(zip(grid, each, strict=True)) for each in product(*grid.values())]
@@ -166,7 +187,10 @@ def _entry(
     if len(config.eval_data) > 1 or len(options.validation) > 1:
         raise InputError("a task has one set of eval_data and one of validation.")
     seeds, evaluations = options.seeds or design.seeds, options.evaluations or design.evaluations
-    settings["eval_every_tokens"] = -(-(config.total_tokens or 0) // evaluations)  # rounded up
+    if config.total_tokens:
+        settings["eval_every_tokens"] = -(-config.total_tokens // evaluations)  # rounded up
+    else:
+        settings["eval_every"] = -(-config.steps // evaluations)
     validation_settings = None
     if design.probe_samples:
         validation_settings = {

@@ -14,11 +14,19 @@ from outrider.runs.folder import RunFolder
 
 
 class Point(NamedTuple):
-    """A point of a learning curve: an evaluation, and the tokens and seconds spent before it."""
+    """A point of a learning curve: an evaluation, and what was spent before it."""
 
     stored: StoredEvaluation
     tokens: int
     seconds: float
+    rollouts: int = 0
+    """The rollouts that the training steps sampled."""
+    tokens_beforehand: int = 0
+    """Those of `tokens` that were generated before the first step, as in PSRA's discovery."""
+
+    def spent(self, budget: str) -> int:
+        """Return how much of the budget, `total_tokens` or `steps`, had been used."""
+        return self.tokens if budget == "total_tokens" else self.stored.evaluation.step
 
     @property
     def first_try(self) -> float:
@@ -49,9 +57,13 @@ def read_learning_curve(path: Path) -> LearningCurve:
     steps = folder.read().metrics
     tokens = [0, *(step["total_tokens"] for step in steps)]
     seconds = np.cumsum([0, *(step["seconds"] for step in steps)]).tolist()
+    rollouts = np.cumsum([0, *(step["rollouts"] for step in steps)]).tolist()
+    beforehand = tokens[1] - steps[0]["generated_tokens"] if steps else 0
     (series,) = folder.history().by_set.values()
     return [
-        Point(each, tokens[n], seconds[n]) for each in series if (n := each.evaluation.step) >= 0
+        Point(each, tokens[n], seconds[n], rollouts[n], beforehand if n else 0)
+        for each in series
+        if (n := each.evaluation.step) >= 0
     ]
 
 
@@ -88,7 +100,7 @@ def over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
 
 
 def summary(points: Sequence[Point]) -> dict[str, Any]:
-    """Average the pass@k, tokens and seconds of one point from each seed."""
+    """Average the pass@k and the costs of one point from each seed."""
     curves = [point.stored.evaluation.pass_at for point in points]
     estimates = {k: over_seeds([curve[k] for curve in curves]) for k in curves[0]}
     return {
@@ -96,12 +108,16 @@ def summary(points: Sequence[Point]) -> dict[str, Any]:
         "pass_at": {k: mean for k, (mean, _) in estimates.items()},
         "margin": {k: margin for k, (_, margin) in estimates.items()},
         "tokens": round(np.mean([point.tokens for point in points])),
+        "tokens_beforehand": round(np.mean([point.tokens_beforehand for point in points])),
+        "rollouts": round(np.mean([point.rollouts for point in points])),
         "seconds": round(np.mean([point.seconds for point in points]), 1),
     }
 
 
-def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str, Any]:
-    """Return the change in pass@k at the largest common k, with its 95% margin.
+def change_in_reach(
+    before: Sequence[Point], after: Sequence[Point], k: int | None = None
+) -> dict[str, Any]:
+    """Return the change in pass@k, by default at the largest common k, with its 95% margin.
 
     The change is paired by problem, and the interval covers both problems and seeds. The base model
     is not trained, so it adds no variance over seeds.
@@ -112,8 +128,8 @@ def change_in_reach(before: Sequence[Point], after: Sequence[Point]) -> dict[str
             f"{before[0].stored.folder} and {after[0].stored.folder} share no problem, or "
             f"their counts were deleted."
         )
-    k = [min(point.stored.evaluation.samples for point in (*before, *after))]
-    first, second = np.split(np.stack([counts.pass_at(k) for counts in shared]), [len(before)])
+    ks = [k or min(point.stored.evaluation.samples for point in (*before, *after))]
+    first, second = np.split(np.stack([counts.pass_at(ks) for counts in shared]), [len(before)])
     trained = [first, second] if before[0].tokens else [second]
     differences = second.mean(0) - first.mean(0)
     by_seed = (side.mean((1, 2)).tolist() for side in trained)
@@ -126,30 +142,38 @@ def standing(
     base: Sequence[Point],
     rivals: Mapping[str, Sequence[Outcome]],
     marks: Sequence[float],
+    budget: str = "total_tokens",
 ) -> dict[str, Any]:
     """Return one method's results for summary.json.
 
     They are taken at the end of training, at the target pass@1 over the seeds that reach it, and at
-    each number of generated tokens in `marks`.
+    each of `marks`, which are amounts of the budget.
     """
 
     def against_base(points: Sequence[Point]) -> dict[str, Any]:
         return summary(points) | change_in_reach(base, points)
 
+    def against(theirs: Sequence[Point], ours: Sequence[Point]) -> dict[str, Any]:
+        return change_in_reach(theirs, ours) | {"pass_at_1": change_in_reach(theirs, ours, 1)}
+
     reached, at_target = _reached(outcomes), None
     if reached:
         theirs = {name: points for name, each in rivals.items() if (points := _reached(each))}
-        against = {name: change_in_reach(points, reached) for name, points in theirs.items()}
-        at_target = against_base(reached) | {"against": against}
-    along = [summary([_at_tokens(each.curve, mark) for each in outcomes]) for mark in marks]
-    at_the_end = against_base([each.end for each in outcomes])
+        at_target = against_base(reached)
+        at_target["against"] = {name: against(points, reached) for name, points in theirs.items()}
+    along = [summary([_at(each.curve, mark, budget) for each in outcomes]) for mark in marks]
+    ends = [each.end for each in outcomes]
+    at_the_end = against_base(ends)
+    at_the_end["against"] = {
+        name: against([each.end for each in rival], ends) for name, rival in rivals.items()
+    }
     caveats = (text for each in outcomes for text in each.end.stored.evaluation.caveats)
     at_the_end["caveats"] = list(dict.fromkeys(caveats))
     return at_the_end | {"reached": len(reached), "at_level": at_target, "along": along}
 
 
-def _at_tokens(curve: LearningCurve, tokens: float) -> Point:
-    return next((point for point in curve if point.tokens >= tokens), curve[-1])
+def _at(curve: LearningCurve, mark: float, budget: str) -> Point:
+    return next((point for point in curve if point.spent(budget) >= mark), curve[-1])
 
 
 def _reached(outcomes: Sequence[Outcome]) -> list[Point]:
