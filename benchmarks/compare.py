@@ -22,10 +22,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; by default from the Hub")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
+    parser.add_argument("--outrider", type=json.loads, default={}, help="JSON for our settings")
+    parser.add_argument(
+        "--earlier-python", help="the interpreter of an earlier Outrider, to time too"
+    )
+    parser.add_argument("--lora", type=int, default=0, help="train adapters of this rank")
     parser.add_argument("--trl", type=json.loads, default={}, help="JSON to change TRL's settings")
     parser.add_argument("--vllm-python", help="the interpreter of an environment with vLLM")
     parser.add_argument("--vllm", type=json.loads, default={}, help="JSON to change its settings")
-    parser.add_argument("--alone", action="store_true", help="time Outrider only")
+    parser.add_argument("--alone", action="store_true", help="time no other library")
     return parser.parse_args()
 
 
@@ -55,12 +60,17 @@ def main() -> None:
         workload = WORKLOADS[name]
         rows = build_rows(workload, 1 + arguments.steps, questions, arguments.model)
         task = arguments.model, workload, rows
-        ours = measure("outrider", *task, {})
+        lora = {"lora": {"rank": arguments.lora}}
+        ours = measure("outrider", *task, lora | arguments.outrider)
         print(table_row(name, "outrider", ours, ours), flush=True)
+        if arguments.earlier_python:
+            earlier = measure("outrider", *task, lora, arguments.earlier_python)
+            print(table_row(name, "earlier outrider", earlier, ours), flush=True)
         if arguments.alone:
             continue
         if workload.mixed_share:
-            rivals = [("trl", {"dtype": dtype, "micro_batch": 2} | arguments.trl)]
+            usual = {"dtype": dtype, "micro_batch": 2, "lora_rank": arguments.lora}
+            rivals = [("trl", usual | arguments.trl)]
         else:
             rivals = [("generate", {"dtype": dtype})]
         if name == "reasoning" and arguments.vllm_python:

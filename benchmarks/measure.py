@@ -22,12 +22,14 @@ class Result:
     steps: list[dict]
 
     def ms_per_token(self, key: str = "seconds") -> float:
-        total = sum(step[key] for step in self.steps)
-        return 1000 * total / sum(step["generated_tokens"] for step in self.steps)
+        return statistics.median(self._of_steps(key))
 
     def spread(self, key: str) -> str:
-        each = [1000 * step[key] / step["generated_tokens"] for step in self.steps]
-        return f" ± {statistics.stdev(each):.2g}" if len(each) > 1 else ""
+        each = self._of_steps(key)
+        return f" ({min(each):.2f} to {max(each):.2f})" if len(each) > 1 else ""
+
+    def _of_steps(self, key: str) -> list[float]:
+        return [1000 * step[key] / step["generated_tokens"] for step in self.steps]
 
 
 def measure(

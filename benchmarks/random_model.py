@@ -27,12 +27,16 @@ def save_random_model(folder: str, shape: str, mean_length: int) -> tuple[Qwen2C
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
-    # Each letter is a token, and the rest of the vocabulary is filler.
-    names = [*(f"<{i}>" for i in range(config.vocab_size - len(LETTERS))), *LETTERS]
+    save_tokenizer(folder, config.vocab_size)
+    return config, model.num_parameters()
+
+
+def save_tokenizer(folder: str, size: int) -> None:
+    """Each letter is a token, and the rest of the vocabulary is filler."""
+    names = [*(f"<{i}>" for i in range(size - len(LETTERS))), *LETTERS]
     words = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges=[]))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>", pad_token="<0>")
     tokenizer.save_pretrained(folder)
-    return config, model.num_parameters()
 
 
 def random_rows(workload: Workload, steps: int) -> list[dict]:

@@ -19,6 +19,7 @@ WORKLOADS = {
     "hard": Workload(prompts=8, group_size=8, new_tokens=192, mixed_share=0.25),
     "long-prompt": Workload(prompts=4, group_size=8, new_tokens=32, prompt_tokens=600),
     "pass-at-k": Workload(prompts=2, group_size=128, new_tokens=64, mixed_share=0),
+    "small": Workload(prompts=2, group_size=8, new_tokens=32),
 }
 
 

@@ -172,3 +172,10 @@ def test_a_rotary_embedding_is_packed_only_below_its_switch(train, tmp_path, cap
     model = tiny.save_model(tmp_path / "model", rope_parameters=rope)
     train(model=model, steps=1, max_new_tokens=tokens)
     assert path in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_sampler_and_learner_agree_under_top_p_and_top_k(train, fast_path):
+    run = train(top_p=0.8, top_k=20, temperature=0.8, fast_path=fast_path)
+    assert all(step["logprob_gap"] < 1e-4 for step in run.metrics)
+    assert run.metrics[0]["entropy"] < train("all", temperature=0.8).metrics[0]["entropy"] - 0.2

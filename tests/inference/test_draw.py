@@ -36,10 +36,11 @@ def test_diverged_weights_are_an_error():
         draw(torch.full((1, 9), torch.nan), np.zeros(1, int), np.array([0.5]), 1.0)
 
 
-@pytest.mark.parametrize(("top_p", "top_k"), [(0.7, 0), (1.0, 5), (0.5, 9)])
-def test_top_p_and_top_k_leave_what_transformers_leaves(top_p, top_k):
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.3, 0), (0.7, 0), (0.99, 0), (1.0, 5), (0.5, 9)])
+def test_top_p_and_top_k_leave_what_transformers_leaves(top_p, top_k, monkeypatch):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+    monkeypatch.setattr("outrider.models.logits.USUAL_NUCLEUS", 16)
     logits = torch.randn(1, 200, generator=torch.Generator().manual_seed(0)) * 2
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 200)(None, logits / 0.8))
     evenly = (np.arange(4000) + 0.5) / 4000

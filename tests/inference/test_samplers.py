@@ -155,3 +155,20 @@ def test_after_sleeping_it_samples_from_the_new_weights(model_of, family, lora):
     sampler.update_weights(policy, settings)
     assert_match(reference.model, sample(sampler, make_jobs()))
     torch.testing.assert_close(policy.model.state_dict(), reference.model.state_dict())
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_a_hybrids_sequences_come_and_go_without_touching_each_other(model_of, family, monkeypatch):
+    """Batch slots are reused, also by a prompt of one token, and sequences are preempted."""
+    monkeypatch.setattr("outrider.inference.engine.HEADROOM", 1)
+    policy = tiny.load_policy(model_of(family))
+    sampler = make_sampler(policy, concurrent_rollouts=4, cache_tokens=45)
+    assert_match(tiny.plain_model(model_of(family)), sample(sampler, make_jobs()))
+    assert sampler.sleep()["sampler_preempted"] > 0
+
+
+def test_a_hybrid_prefills_a_groups_prompt_once(model_of):
+    sampler = make_sampler(tiny.load_policy(model_of("qwen3_5_text")), max_new_tokens=1)
+    samples = sample(sampler, [Job(np.arange(100) % 40 + 3, np.arange(8))])
+    assert_match(tiny.plain_model(model_of("qwen3_5_text")), samples)
+    assert sampler.sleep()["sampler_forwarded_tokens"] == 99 + 8

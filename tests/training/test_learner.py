@@ -11,6 +11,7 @@ from outrider.algorithms.part import Part
 from outrider.config.training import LoraConfig, TrainConfig
 from outrider.errors import InputError
 from outrider.models import tree_attention
+from outrider.models.forward_passes import forward_passes
 from outrider.training.learner import Learner
 from outrider.training.loss import FixedLogprobs
 from outrider.types import Batch, TrainingSample
@@ -157,7 +158,7 @@ def test_lora_gradient_equals_the_reference(llama, budget):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "gpt2"])
 def test_bf16_compute_gives_fp32_gradients_near_the_exact_ones(model_of, family, device):
     examples = flat(tiny.ragged_examples())
     policy = tiny.load_policy(model_of(family), "bf16", device=device)
@@ -166,6 +167,18 @@ def test_bf16_compute_gives_fp32_gradients_near_the_exact_ones(model_of, family,
     plain_loss(reference, examples, 1).backward()
     assert gradient(policy.model).dtype == torch.float32
     assert_close(gradient(policy.model), gradient(reference), tolerance=0.05)
+
+
+def test_a_hybrids_bf16_gradient_is_as_near_as_that_of_plain_autocast(model_of):
+    examples, folder = flat(tiny.ragged_examples()), model_of("qwen3_5_text")
+    policy, exact, mixed = tiny.load_policy(folder, "bf16"), *map(tiny.plain_model, [folder] * 2)
+    make_learner(policy).accumulate(examples, 1, FixedLogprobs())
+    plain_loss(exact, examples, 1).backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = plain_loss(mixed, examples, 1)
+    loss.backward()
+    ours, theirs = ((gradient(model) - gradient(exact)).norm() for model in (policy.model, mixed))
+    assert ours < 1.5 * theirs
 
 
 def test_epochs_and_minibatches_follow_a_plain_ppo_loop(llama):
@@ -358,3 +371,60 @@ def test_a_losss_metrics_are_means_over_the_trained_tokens(llama, budget):
     metrics = learner.update(Batch([masked], 9))
     assert metrics["loss/logprob"] == pytest.approx(logprobs.mean().item(), rel=1e-4)
     assert metrics["trained_tokens"] == len(logprobs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("truncation", [{"top_p": 0.7}, {"top_k": 9}, {"top_p": 0.8, "top_k": 20}])
+def test_top_p_and_top_k_give_the_gradient_of_what_was_sampled(model_of, family, truncation):
+    """These responses are random, so many of their tokens lie outside and must join the nucleus."""
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    examples, policy = flat(tiny.ragged_examples()), tiny.load_policy(model_of(family))
+    learner = make_learner(policy, temperature=0.7, loss={"entropy": 0.3}, **truncation)
+    learner.accumulate(examples, 1, FixedLogprobs())
+
+    reference = tiny.plain_model(model_of(family))
+    for e in examples:
+        tokens = torch.as_tensor(e.completion.tokens).long()
+        (table,) = tiny.plain_distributions(reference, [e.prompt], [tokens], 0.7)
+        kept = TopKLogitsWarper(truncation.get("top_k", 999))(None, table)
+        kept = TopPLogitsWarper(truncation.get("top_p", 1.0))(None, kept).isfinite()
+        entropy = torch.distributions.Categorical(logits=table.where(kept, -1e4)).entropy()
+        joined = table.where(kept.scatter(1, tokens[:, None], True), -1e4).log_softmax(-1)
+        (-e.advantage * tiny.chosen(joined, tokens) - 0.3 * entropy).sum().backward()
+    assert_close(gradient(policy.model), gradient(reference))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_what_is_kept_for_the_backward_pass_follows_the_distinct_tokens(model_of, family):
+    def kept_bytes(rollouts):
+        """A long shared prompt, and 64 response tokens in all."""
+        prompt, length = tiny.random_tokens(np.random.default_rng(0), 400), 64 // rollouts + 1
+        inputs = [np.append(prompt, [3 + n] * length)[:-1] for n in range(rollouts)]
+        ((*_, run),) = forward_passes(inputs, 1000, fast=True)
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            run(policy)
+        return sum(storages.values())
+
+    policy = tiny.load_policy(model_of(family))
+    assert kept_bytes(32) < 1.1 * kept_bytes(2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_matrices_are_cast_once_for_all_micro_batches(model_of, family):
+    policy = tiny.load_policy(model_of(family), "bf16")
+    learner, used = make_learner(policy, token_budget=40), []
+    layer = policy.model.model.layers[0].self_attn.q_proj
+    layer.register_forward_pre_hook(lambda module, _: used.append(module.weight))
+    learner.accumulate(flat(tiny.ragged_examples()), 1, FixedLogprobs())
+    assert len(used) > 2 and all(weight is used[0] for weight in used)
+    assert (used[0].dtype, layer.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    before = used[0]
+    learner.update(Batch(tiny.ragged_examples(), 1))
+    assert used[-1] is not before and used[-1].equal(layer.weight.bfloat16())
