@@ -13,6 +13,7 @@ import torch
 from families import FAMILIES, SHAPE
 from random_model import save_tokenizer
 from torch._inductor import config
+from torch._inductor.ir import MultiOutput
 from torch._inductor.scheduler import NopKernelSchedulerNode
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -38,11 +39,13 @@ def kernels_of_a_layer(family: str) -> list[str]:
     def count(nodes):
         kernels = []
         for node in nodes:
+            if isinstance(node, NopKernelSchedulerNode) or isinstance(node.node, MultiOutput):
+                continue  # these only name memory
             if node.is_extern():
-                name = str(node.node.python_kernel_name).rpartition('extern_kernels.')[2]
+                name = node.node.python_kernel_name
                 kernels.extend(["attention"] * ATTENTION_KERNELS if "attend" in name else [name])
-            elif not isinstance(node, NopKernelSchedulerNode):
-                kernels.append("fused"); print(node.group, [sorted({str(o.target).split(".")[1] for o in n.node.origins if "." in str(o.target)}) for n in node.get_nodes()])
+            else:
+                kernels.append("fused")
         layers.append(kernels)
         raise InterruptedError
 

@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--compile", action="store_true", help="compile, as a long run would")
     arguments, rng = parser.parse_args(), random.Random(0)
     prompts = ["".join(rng.choices(LETTERS, k=length)) for length in PROMPT_TOKENS]
     rows = (1 + arguments.steps) * [{"prompt": prompt, "mixed": True} for prompt in prompts]
@@ -61,7 +62,8 @@ def main() -> None:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             model.save_pretrained(folder)
             save_tokenizer(folder, config.vocab_size)
-            ours, text = ms_per_token(side_outrider.measure(folder, WORKLOAD, rows, quiet=True))
+            settings = {"quiet": True, "compile": arguments.compile}
+            ours, text = ms_per_token(side_outrider.measure(folder, WORKLOAD, rows, **settings))
             first = first or ours
             cells = [family, f"{model.num_parameters() / 1e6:.1f}M", text, f"{ours / first:.2f}"]
             if family in BESIDE_TRL:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,6 @@ from outrider.models.compiler import opaque
 from outrider.models.linear_attention import convolved
 from outrider.models.tree_mixer import TreeMixer
 
-CPU_STATE_NUMBERS = 1 << 20
 DecodeAttention = Callable[[Layer, DecodeRows, Tensor, Tensor, Tensor, Tensor], Tensor]
 """(layer, rows, query, key, value, cache_2SGD) -> output. It also stores the keys and values."""
 
@@ -47,7 +47,9 @@ class ModelMemory:
         """Return the next operation's states, with one of this shape for each batch slot."""
 
         def allocate() -> Tensor:
-            self._states.append(like.new_zeros(self.batch_slots, *shape, dtype=dtype))
+            self._states.append(
+                _zeros((self.batch_slots, *shape), dtype or like.dtype, like.device)
+            )
             return self._states[-1]
 
         return self._next(allocate)
@@ -67,6 +69,13 @@ class ModelMemory:
         if number == len(self.tensors):
             self.tensors.append(allocate())
         return self.tensors[number]
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros take no memory until they are written, and most batch slots may never be.
+    return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 class Prefill:
@@ -122,15 +131,13 @@ class Decode:
 
     def delta_rule(self, rule: DeltaRule, inputs: list[Tensor]) -> Tensor:
         states, slots = self.memory.recurrent_states(inputs), self.rows.batch_slots_B
-        # On a CPU, a few rows at a time stay in its cache through the rule's several passes.
-        rows = max(1, CPU_STATE_NUMBERS // states[0].numel()) if states.is_cpu else len(slots)
-        outputs = []
-        for part, *of_part in zip(*(x.split(rows) for x in (slots, *inputs)), strict=True):
-            before = states.index_select(0, part)
-            output, after = rule.stepwise([x[:, None] for x in of_part], before)
-            states.index_copy_(0, part, after.float())
-            outputs.append(output[:, 0])
-        return torch.cat(outputs)
+        if states.is_cpu:
+            from outrider.inference.numba_delta_rule import numba_delta_rule
+
+            return numba_delta_rule(inputs, rule.normalised, states, slots)
+        output, after = rule.stepwise([x[:, None] for x in inputs], states.index_select(0, slots))
+        states.index_copy_(0, slots, after.float())
+        return output[:, 0]
 
 
 _current: ContextVar[Prefill | Decode] = ContextVar("mixer")

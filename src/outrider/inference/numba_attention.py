@@ -30,12 +30,18 @@ def numba_attention(
 ) -> Tensor:
     """Store each row's key and value, attend its query to its tokens, and return (B, H, D)."""
     output = np.empty(query.shape, f32)
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    share_threads()
     _attend(
         *map(_array, (query, key, value, *cache_2SGD, *rows)), output,
         f32(layer.scale), layer.window or 1 << 30, f32(layer.softcap or 0),
     )  # fmt: skip
     return torch.from_numpy(output).to(query.dtype)
+
+
+def share_threads() -> None:
+    """Let Numba's kernels use as many threads as PyTorch does."""
+    most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    numba.set_num_threads(min(torch.get_num_threads(), most))
 
 
 def _array(tensor: Tensor) -> Any:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from outrider.inference.packed_linear import can_pack, pack, packed_linear
+from outrider.inference.packed_linear import PackedExperts, can_pack, pack, packed_linear
 from outrider.models.compiler import decoder_layers
 from outrider.models.policy import Policy
 from outrider.models.working_weights import matrices
@@ -41,6 +41,9 @@ class SamplerModel:
                 self.tensors[names[name]].append(tensor)
         for module, name, weight in list(matrices(self.model)):
             setattr(module, name, nn.Parameter(weight.to(hardware.dtype), False))
+        for name, module in list(self.model.named_modules()):
+            if self.packed and PackedExperts.suits(module):
+                self.model.set_submodule(name, PackedExperts(module))
         for name, weight in self.model.named_parameters(remove_duplicate=False):
             self.tensors[names[name]].append(weight.data)
         for layer in decoder_layers(self.model):

@@ -32,6 +32,8 @@ class DeltaRule(NamedTuple):
 
     chunked: Callable[[list[Tensor], Tensor | None], tuple[Tensor, Tensor]]
     stepwise: Callable[[list[Tensor], Tensor | None], tuple[Tensor, Tensor]]
+    normalised: bool
+    """Whether both forms first scale the queries and keys to unit length."""
 
 
 class TokenMixer(Protocol):

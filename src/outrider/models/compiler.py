@@ -145,4 +145,6 @@ def layers_running(
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Without "deterministic", Inductor would choose GPU kernels by timing them.
-    return torch.compile(function, dynamic=True, options={"deterministic": True})
+    # "force_pointwise_cat" lets it fuse a rotary embedding into one kernel.
+    options: dict[str, Any] = {"deterministic": True, "force_pointwise_cat": True}
+    return torch.compile(function, dynamic=True, options=options)

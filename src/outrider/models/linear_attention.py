@@ -55,8 +55,8 @@ def _convolution_hook(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _delta_rule_hook(chunked: Callable[..., Any], stepwise: Callable[..., Any]) -> Any:
     rules = {
-        normalise: DeltaRule(*(partial(_apply, form, normalise) for form in (chunked, stepwise)))
-        for normalise in (False, True)
+        unit: DeltaRule(partial(_apply, chunked, unit), partial(_apply, stepwise, unit), unit)
+        for unit in (False, True)
     }
 
     def forward(*arguments: Tensor, mixer: TokenMixer | None = None, **options: Any) -> Any:
