@@ -4,8 +4,13 @@ from copy import deepcopy
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Tokenizer, decoders, models, processors
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from outrider.algorithms.method import Method
 from outrider.algorithms.settings import train_config
@@ -101,7 +106,21 @@ FAST = {
         "vision_config": VISION | {"image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
     },
-    "gemma4": {"text_config": GEMMA4 | TOKENS},
+    "gemma4": {
+        "text_config": GEMMA4 | TOKENS,
+        "vision_config": VISION
+        | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 8},
+    },
+    "mistral3": {
+        "text_config": SHAPE | TOKENS | {"model_type": "ministral3", "head_dim": 8},
+        "vision_config": VISION | {"model_type": "pixtral", "image_size": 8, "patch_size": 4},
+        "image_token_index": 1000,
+    },
+    "qwen3_5": {
+        "text_config": SHAPE | HYBRID | TOKENS,
+        "vision_config": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
+        | {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 4},
+    },
     "gemma4_text": GEMMA4,
     "smollm3": SHAPE | {"no_rope_layers": [1, 0]},
     "phi": SHAPE,
@@ -134,6 +153,8 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 def make_tokenizer(chat=True):
     vocabulary = {token: number for number, token in enumerate(VOCABULARY)}
     core = Tokenizer(models.BPE(vocabulary, [("1", "2")], unk_token="<unk>"))
+    # As a special token, <turn> would end responses.
+    core.add_tokens([AddedToken("<turn>", special=False, normalized=False)])
     core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
     return PreTrainedTokenizerFast(
@@ -141,15 +162,18 @@ def make_tokenizer(chat=True):
         bos_token="<bos>",
         eos_token="<eos>",
         pad_token="<eos>",
-        extra_special_tokens=["<turn>"],
         chat_template=CHAT_TEMPLATE if chat else None,
     )
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if "text_config" in vars(config) else AutoModelForCausalLM
 
 
 def save_model(folder, family="llama", chat=True, dtype=torch.float32, **changes):
     config = AutoConfig.for_model(family, **deepcopy(TOKENS | (FAST | PLAIN)[family] | changes))
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    auto_class(config).from_config(config).to(dtype).save_pretrained(folder)
     make_tokenizer(chat).save_pretrained(folder)
     return str(folder)
 
@@ -163,9 +187,8 @@ def load_policy(folder, precision="fp32", fast=True, device="cpu", **options):
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def plain_distributions(model, prompts, responses, temperature=1.0):

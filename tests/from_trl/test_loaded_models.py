@@ -15,8 +15,9 @@ import outrider
 from outrider import InputError
 from outrider.config.grading import GradingConfig
 from outrider.config.training import LoraConfig
+from outrider.models.adapters import add_adapters
+from outrider.models.lora_checks import check_lora
 from outrider.models.peft_settings import lora_settings
-from outrider.models.policy import add_adapters, check_lora
 from outrider.models.source import inspect_model
 from outrider.rewards import reward_model
 from outrider.rewards.reward_model import ModelScorer

@@ -1,18 +1,96 @@
-"""With a real vLLM, where one is installed. Its engine takes a process, so each run has one."""
+"""The weights that vLLM is sent, and a real vLLM where one is installed."""
 
+import re
 import subprocess
 import sys
+from contextlib import closing
 from importlib.util import find_spec
 
+import policies
 import pytest
 import tiny
-from transformers import GenerationConfig
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, CodeGenConfig, GenerationConfig
 
+from outrider import InputError
+from outrider.config.engine import VllmConfig
+from outrider.config.training import LoraConfig
+from outrider.inference import vllm
 from outrider.storage import read_rows
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+EAGER = VllmConfig(options={"enforce_eager": True})
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.08}
+WIDE_HYBRID = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+SIZES = {
+    "qwen3_moe": WIDE | {"moe_intermediate_size": 64},
+    "mixtral": WIDE,
+    "gemma2": WIDE,
+    "smollm3": WIDE,
+    "gemma3": WIDE,
+    "mistral3": WIDE,
+    "qwen3_5": WIDE_HYBRID,
+    "qwen3_5_text": WIDE_HYBRID,
+    "phi3": WIDE,
+    "granite": WIDE,
+    "olmo3": WIDE,
+}
+"""vLLM's kernels need larger heads than the tiny models have."""
 
 
+def wide_policy(folder, family, **options):
+    sizes = SIZES[family]
+    if text := tiny.FAST[family].get("text_config"):
+        sizes = {"text_config": text | sizes}
+    return tiny.load_policy(tiny.save_model(folder, family, **sizes), **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral", "qwen3_5", "gemma3"])
+def test_weights_are_sent_as_the_checkpoint_has_them(model_of, family):
+    stored = load_file(f"{model_of(family)}/model.safetensors")
+    text = {n: w for n, w in stored.items() if not re.search("visual|vision_tower|projector", n)}
+    policy = tiny.load_policy(model_of(family), fast=False, lora=LoraConfig(rank=2))
+    torch.testing.assert_close(dict(vllm.checkpoint_weights(policy)), text, rtol=0, atol=0)
+
+
+@needs_vllm
+@pytest.mark.parametrize("family", SIZES)
+def test_each_family_agrees_with_its_own_forward_pass_after_an_update(tmp_path, family):
+    precision = "bf16" if "qwen3_5" in family else "fp32"
+    policy = wide_policy(tmp_path, family, precision=precision, fast=False)
+    policy.model.set_attn_implementation("eager")
+    with closing(vllm.VllmSampler(policy, EAGER, 64, 16)) as sampler:
+        gaps = [policies.largest_gap(policy.model, policies.sampled(policy, sampler))]
+        for weight in policy.trainable().values():
+            weight.data += 0.03 * torch.randn_like(weight)
+        gaps.append(policies.largest_gap(policy.model, policies.sampled(policy, sampler)))
+    print("GAPS", family, gaps)
+    assert max(gaps) < {"fp32": 1e-3, "bf16": 0.1}[precision]
+
+
+@needs_vllm
+def test_weights_that_do_not_arrive_are_noticed(tmp_path, monkeypatch):
+    policy, weights = wide_policy(tmp_path, "granite"), vllm.checkpoint_weights
+    monkeypatch.setattr(
+        vllm, "checkpoint_weights", lambda p: (x for x in weights(p) if "mlp" not in x[0])
+    )
+    with closing(vllm.VllmSampler(policy, EAGER, 64, 16)) as sampler:  # noqa: SIM117
+        with pytest.raises(InputError, match="nats from those of transformers"):
+            policies.sampled(policy, sampler)
+
+
+@needs_vllm
+def test_a_family_that_vllm_lacks_is_refused(tmp_path):
+    AutoModelForCausalLM.from_config(
+        CodeGenConfig(n_embd=128, n_layer=1, n_head=4, rotary_dim=8, **tiny.TOKENS)
+    ).save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"a codegen model \(.{20,200}\).*leave out --sampler"):
+        vllm.VllmSampler(tiny.load_policy(str(tmp_path)), EAGER, 64, 16)
+
+
+@needs_vllm
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [(1, ""), (1, "--lora.rank 4"), (2, ""), (2, "--vllm.tensor-parallel 2 --method dars")],

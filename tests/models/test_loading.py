@@ -17,7 +17,7 @@ DAMAGE = {
     "is quantised": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
     "such as lm_head.weight": lambda folder: edit_config(folder, tie_word_embeddings=False),
     "Cannot load": lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"),
-    "is a LoRA adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "has no r and lora_alpha": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "tokenizer": lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
 }
 

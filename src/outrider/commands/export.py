@@ -8,12 +8,12 @@ import torch
 from outrider.config.commands import ExportConfig
 from outrider.config.training import LoraConfig
 from outrider.errors import InputError
-from outrider.models.hardware import DTYPES, Hardware
-from outrider.models.policy import CPU, Policy
-from outrider.models.source import inspect_model
+from outrider.models.hardware import CPU, DTYPES, Hardware
+from outrider.models.policy import Policy
 from outrider.runs.checkpoints import PROGRESS_FILE, damage
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
+from outrider.runs.sources import start_of_run
 from outrider.storage import atomic_folder, check_new_file
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ def export_checkpoint(config: ExportConfig) -> Path:
         raise InputError(f"{checkpoint} is damaged: {fault}.")
     run = checkpoint.resolve().parent.parent
     settings = RunFolder.existing(run).settings()
-    revision = None if config.base_model else settings.get("revision")
-    base = inspect_model(config.base_model or settings["model"], revision)
+    base = start_of_run(settings, config.base_model)
     if settings["lora"]["rank"]:
         check_base(run, base.name, base.fingerprint(), "--base-model")
     policy = Policy.load(

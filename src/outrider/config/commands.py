@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from outrider.config.engine import EngineConfig, RunConfig
+from outrider.config.engine import EngineConfig, LoadingConfig, RunConfig
 from outrider.config.fields import (
     ONE_OR_MORE,
     USUAL_KEY_VARIABLE,
@@ -74,7 +74,7 @@ class EndpointConfig(Settings):
     """How often a request is retried after a rate limit, a server error or a lost connection."""
 
 
-class EvalConfig(RunConfig, ResponsesConfig, EndpointConfig, SamplingParams):
+class EvalConfig(RunConfig, LoadingConfig, ResponsesConfig, EndpointConfig, SamplingParams):
     """General
 
     The settings of `outrider eval`.
@@ -86,8 +86,6 @@ class EvalConfig(RunConfig, ResponsesConfig, EndpointConfig, SamplingParams):
     """Models, LoRA adapters or folders of checkpoints. With --endpoint, the served model name."""
     data: OneOrMore = []
     """The problems: files, folders, Hub data sets or task:NAME."""
-    base_model: Location | None = None
-    """The base model of a LoRA adapter, if it is no longer at the path that the adapter names."""
     responses: OneOrMore = []
     """Files of existing responses to evaluate, in place of a model."""
     score_column: str | None = None

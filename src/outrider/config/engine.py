@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from outrider.config.fields import Count, JsonTable, Seconds, Settings, Sources, Workers
+from outrider.config.fields import Count, JsonTable, Location, Seconds, Settings, Sources, Workers
 from outrider.config.grading import PromptConfig
 from outrider.config.sampling import SetOverrides
 
@@ -60,6 +60,22 @@ class EngineConfig(Settings):
     def team(self) -> int:
         """The number of ranks that sample the same prompts together: the tensor-parallel size."""
         return self.vllm.tensor_parallel if self.sampler == "vllm" else 1
+
+
+class LoadingConfig(Settings):
+    """The model
+
+    The settings for how a model is loaded, which training and evaluation share.
+    """
+
+    base_model: Location | None = None
+    """The base model of a LoRA adapter, if it is no longer at the path that the adapter names."""
+    load_in_4bit: bool | None = None
+    """Hold the linear layers in 4 bits (NF4), as QLoRA does. Training then needs LoRA. By default
+    this is on for a checkpoint in 4 bits, and for an adapter that Outrider trained on one."""
+    end_at_turn: bool = True
+    """End a response at the token with which the chat template ends a reply, even if the model does
+    not declare it as an end token, as base models often do not."""
 
 
 class RunConfig(EngineConfig, PromptConfig):

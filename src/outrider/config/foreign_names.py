@@ -108,6 +108,12 @@ ROWS = [
     ),
     Row("lora.alpha", "lora_alpha", f"{MODEL}.lora_alpha"),
     Row("lora.targets", "target_modules lora_target_modules", f"{MODEL}.target_modules"),
+    Row("model", "", f"{MODEL}.lora_adapter_path", "An adapter's folder trains it further."),
+    Row(
+        "load_in_4bit", "quantization_config bnb_4bit_quant_type use_bnb_nested_quant", "",
+        "It is TRL's `load_in_4bit`: NF4, without nested quantisation.",
+    ),
+    Row("", "load_in_8bit", "", "Use `--load-in-4bit`."),
     Row("", "lora_dropout disable_dropout", "", "Dropout is always off."),
     Row("precision", "bf16 fp16 dtype", f"{ROLLOUT}.dtype", "There is no fp16."),
     Row("device", "use_cpu", "trainer.device"),

@@ -1,7 +1,7 @@
 """The settings of `outrider train`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from outrider.config.engine import RunConfig
+from outrider.config.adapters import with_own_lora
+from outrider.config.engine import LoadingConfig, RunConfig
 from outrider.config.fields import (
     MOST_ROLLOUTS,
     ONE_OR_MORE,
@@ -86,7 +87,7 @@ class LoraConfig(Settings):
     """Adapters are scaled by alpha divided by rank (peft's lora_alpha)."""
     targets: Annotated[list[str], ONE_OR_MORE] = []
     """The names of the modules to adapt (peft's target_modules). The default, all-linear, is every
-    linear layer but the output layer."""
+    linear layer of the text decoder. A single regular expression may stand for the names."""
 
     @field_validator("targets")
     @classmethod
@@ -190,7 +191,7 @@ class SavingConfig(Settings):
     """Also log metrics to tensorboard, wandb or both (TRL's report_to)."""
 
 
-class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
+class TrainConfig(RunConfig, LoadingConfig, MemoryConfig, ValidationConfig, SavingConfig):
     """Training
 
     The settings of `outrider train`.
@@ -200,7 +201,8 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
     marks = {"reward", "method", "token_budget", "cache_tokens", "log_groups"}
 
     model: Location
-    """A Hugging Face model name, a folder, or lab:NAME."""
+    """A Hugging Face model name, a folder, or lab:NAME. A LoRA adapter's folder trains that adapter
+    further."""
     out: Path
     """The run folder. It must hold no trained step, unless the run is resumed."""
     method: str = "graded-maxrl"
@@ -237,6 +239,11 @@ class TrainConfig(RunConfig, MemoryConfig, ValidationConfig, SavingConfig):
     plan: PlanConfig = Field(default=PlanConfig(), exclude=True)
     optimizer: OptimizerConfig = OptimizerConfig()
     loss: LossConfig = Field(LossConfig(), validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lora_of_an_adapter(cls, values: Any) -> Any:
+        return with_own_lora(values)
 
     @field_validator("lr")
     @classmethod

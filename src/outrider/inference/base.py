@@ -57,6 +57,9 @@ class Sampler(Protocol):
     def sleep(self) -> Metrics:
         """Free the sampler's memory, and return metrics on its work since the last weight sync."""
 
+    def close(self) -> None:
+        """Free all that the sampler holds, for good. It may be called more than once."""
+
 
 def derive_seeds(seed: int, key: tuple[int, ...], count: int) -> Ints:
     """Return `count` uint64 seeds that depend only on the run's seed and on `key`."""

@@ -1,24 +1,33 @@
 """Sampling with vLLM inside the training processes. docs/scaling.md lists what it relies on."""
 
+import gc
 import logging
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.core_model_loading import revert_weight_conversion
 
 from outrider import distributed
 from outrider.config.engine import VllmConfig
-from outrider.errors import InputError
+from outrider.config.sampling import SamplingParams
+from outrider.errors import InputError, first_line
 from outrider.inference.base import Job, SamplerSettings
+from outrider.models.architecture import is_multimodal
+from outrider.models.fast_path import TEXT
+from outrider.models.forward_passes import forward_passes
 from outrider.models.policy import Policy
-from outrider.types import Completion, Metrics
+from outrider.types import Completion, Ints, Metrics
 
 RELOAD_LOGGER = "vllm.model_executor.model_loader.reload.layerwise"
 """This logger warns at every reload that rotary embeddings got no weights. They have none."""
+CHECKED_TOKENS, LARGEST_GAP = 16, 0.25
+"""At start, vLLM's log-probs of this many tokens must be this close to the policy's, on average."""
 
 
 class VllmSampler:
@@ -35,10 +44,7 @@ class VllmSampler:
         self.vllm = vllm
         self.can_sleep, self.awake = policy.hardware.cuda, False
         self.request_ids = count()
-        # On the CPU, vLLM keeps a packed copy of a tied output layer, which a reload misses.
-        model = policy.source.config
-        has_head = model.model_type not in ("gemma", "gemma2")
-        self.untie_head = model.tie_word_embeddings and has_head and not policy.hardware.cuda
+        self.owns_process_group, self.checked = not torch.distributed.is_initialized(), False
         logging.getLogger(RELOAD_LOGGER).addFilter(lambda note: "Rotary" not in note.getMessage())
         backend = "external_launcher" if distributed.world_size() > 1 else "uni"
         required: dict[str, Any] = {
@@ -53,8 +59,8 @@ class VllmSampler:
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
         }
-        if self.untie_head:
-            required["hf_overrides"] = {"tie_word_embeddings": False}
+        if is_multimodal(policy.source.config):
+            required["language_model_only"] = True
         if clash := required.keys() & config.options.keys():
             raise InputError(f"--vllm.options cannot set {min(clash)}: training depends on it.")
         defaults: dict[str, Any] = {
@@ -66,7 +72,10 @@ class VllmSampler:
         if self.can_sleep:
             defaults["gpu_memory_utilization"] = config.memory_share
         torch.cuda.empty_cache()
-        self.llm = vllm.LLM(policy.source.name, **defaults | config.options | required)
+        try:
+            self.llm: Any = vllm.LLM(policy.source.name, **defaults | config.options | required)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise _refusal(policy, _reason(error)) from error
         if self.can_sleep:
             self.llm.sleep(level=2)
 
@@ -77,15 +86,21 @@ class VllmSampler:
         if self.can_sleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        self.llm.collective_rpc(
-            "reload_weights", kwargs={"weights_iterator": self._weights(policy)}
-        )
+        try:
+            weights = checkpoint_weights(policy)
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        except (ValueError, KeyError) as error:
+            raise _refusal(policy, f"it does not take its weights: {_reason(error)}") from error
+        if not policy.hardware.cuda:
+            self.llm.apply_model(_repack_embeddings)
         if self.can_sleep:
             torch.cuda.empty_cache()
             self.llm.wake_up()
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM has kept prompts that the old weights read.")
         self.awake = True
+        if not self.checked:
+            self._check_against(policy)
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
         engine = self.llm.llm_engine
@@ -111,11 +126,34 @@ class VllmSampler:
         self.awake = False
         return {}
 
-    def _weights(self, policy: Policy) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, weight in policy.weights(policy.hardware.dtype):
-            yield name, weight
-            if self.untie_head and name.endswith("embed_tokens.weight"):
-                yield "lm_head.weight", weight
+    def close(self) -> None:
+        if self.llm is None:
+            return
+        core, self.llm, self.awake = self.llm.llm_engine.engine_core, None, False
+        if self.owns_process_group:
+            core.shutdown()
+        else:  # a full shutdown would destroy the process group, which the run still needs
+            core.engine_core.model_executor.shutdown()
+            self.vllm.distributed.parallel_state.destroy_model_parallel()
+        del core
+        gc.unfreeze()  # vLLM has hidden all objects so far from the collector
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _check_against(self, policy: Policy) -> None:
+        """Refuse a model that vLLM computes differently, as it does if it has missed a weight."""
+        tokens = policy.source.tokenizer.encode(TEXT, add_special_tokens=False)
+        prompt, settings = np.resize(tokens, 4), self.settings
+        longest = self.llm.llm_engine.model_config.max_model_len - len(prompt)
+        params = SamplingParams(max_new_tokens=max(1, min(CHECKED_TOKENS, longest)))
+        self.settings = settings._replace(params=params, end_tokens=frozenset(), stops=None)
+        ((_, (sample,)),) = self.generate(deque([Job(prompt, np.zeros(1, np.uint64))]))
+        self.settings = settings
+        expected = _logprobs(policy, np.append(prompt, sample.tokens))[-len(sample.tokens) :]
+        gap = max(distributed.gather(float(abs(expected - sample.logprobs).mean())))
+        if not gap <= LARGEST_GAP:
+            raise _refusal(policy, f"its log-probs are {gap:.2f} nats from those of transformers")
+        self.checked = True
 
     def _sampling_params(self, seed: int) -> Any:
         settings = self.settings
@@ -137,3 +175,53 @@ class VllmSampler:
         logprobs = np.array([step[token].logprob for step, token in pairs], np.float32)
         # vLLM reports no entropy, so −log p, an unbiased estimate of it, takes its place.
         return self.settings.ended(tokens, logprobs, -logprobs)
+
+
+def checkpoint_weights(policy: Policy) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the policy's weights as its checkpoint has them, which is what vLLM's loaders read.
+
+    transformers renames weights and stacks experts as it loads. This undoes it, a layer at a time.
+    """
+
+    def layer_of(pair: tuple[str, torch.Tensor]) -> str:
+        return found[0] if (found := re.match(r".*?\.\d+\.", pair[0])) else pair[0]
+
+    for _, weights in groupby(policy.weights(policy.hardware.dtype), layer_of):
+        yield from revert_weight_conversion(policy.skeleton, dict(weights)).items()
+
+
+def _repack_embeddings(model: Any) -> None:
+    """On a CPU, vLLM keeps a packed copy of the LM head, which a reload misses if it is tied."""
+    for module in model.modules():
+        if hasattr(module, "num_embeddings") and hasattr(module, "cpu_linear"):
+            module.quant_method.process_weights_after_loading(module)
+
+
+@torch.no_grad()
+def _logprobs(policy: Policy, tokens: Ints) -> Any:
+    """Return the policy's log-prob of each token but the first."""
+    ((*_, run),) = forward_passes([tokens[:-1]], len(tokens), policy.fast)
+
+    def logits() -> torch.Tensor:
+        if not policy.fast_path:
+            return run(policy)
+        with policy.hardware.autocast():
+            raw = policy.model.get_output_embeddings()(run(policy))
+        return policy.fast_path.head.tempered(raw, 1)
+
+    table = policy.run(logits).float().log_softmax(-1).cpu().numpy()
+    return table[np.arange(len(table)), tokens[1:]]
+
+
+def _reason(error: Exception) -> str:
+    """Return vLLM's message, without pydantic's wrapping or a list of all that it supports."""
+    text = error.errors()[0]["msg"] if hasattr(error, "errors") else first_line(error)
+    return text.removeprefix("Value error, ").partition(" Supported architectures")[0][:400]
+
+
+def _refusal(policy: Policy, reason: str) -> InputError:
+    kind = policy.source.config.model_type
+    return InputError(
+        f"vLLM cannot run {policy.source.name}, a {kind} model ({reason.rstrip('.')}). The "
+        f"built-in sampler runs every model: leave out --sampler vllm."
+    )

@@ -39,8 +39,7 @@ class SamplerModel:
         for group in *joined, *([name] for name in linear if name in alone):
             for name, tensor in self._convert(group).items():
                 self.tensors[names[name]].append(tensor)
-        for module, name, weight in list(matrices(self.model)):
-            setattr(module, name, nn.Parameter(weight.to(hardware.dtype), False))
+        cast_matrices(self.model, hardware.dtype)
         for name, module in list(self.model.named_modules()):
             if self.packed and PackedExperts.suits(module):
                 self.model.set_submodule(name, PackedExperts(module))
@@ -82,6 +81,12 @@ class SamplerModel:
             member = _Member(product, sizes, outputs) if len(names) > 1 else product
             self.model.set_submodule(name, member)
         return {} if self.packed else tensors
+
+
+def cast_matrices(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast a frozen model's matrices once, which autocast would do again for every token."""
+    for module, name, weight in list(matrices(model)):
+        setattr(module, name, nn.Parameter(weight.to(dtype), False))
 
 
 class InferenceLinear(nn.Module):

@@ -3,9 +3,14 @@
 import shlex
 from pathlib import Path
 
+from outrider.config.adapters import ADAPTER_FILE as ADAPTER_FILE
 from outrider.errors import InputError
 
-ADAPTER_FILE, SHARDS = "adapter_config.json", "shards"
+SHARDS = "shards"
+MERGED_FILE = ".merged-lora"
+"""Marks a model with a merged LoRA update, which loading in bf16 must not round away."""
+FOUR_BIT_FILE = "4-bit-base.txt"
+"""Says that an adapter, or the one merged into a model, was trained on a base in 4 bits."""
 
 
 def refuse_shards(folder: Path) -> None:

@@ -3,15 +3,20 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+import shutil
+import subprocess
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from outrider.errors import InputError
+from outrider.errors import InputError, first_line
 
+CPU = torch.device("cpu")
+DEVICE_FILES = Path("/dev")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 
@@ -57,8 +62,15 @@ class Hardware:
 
 def choose_hardware(device: str, precision: str) -> Hardware:
     """Resolve `--device` and `--precision`. The default is bf16 where the hardware has it."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: PyTorch finds no CUDA device on this machine.")
+    if device != "cpu" and not torch.cuda.is_available():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if not hidden and _has_nvidia_gpu():
+            raise InputError(
+                f"This machine has an NVIDIA GPU that PyTorch cannot use: {_why_no_cuda()} To run "
+                f"on the CPU, which is far slower, add --device cpu."
+            )
+        if device == "cuda":
+            raise InputError("--device cuda: PyTorch finds no CUDA device on this machine.")
     if device != "cpu" and torch.cuda.is_available():
         device, fast_bf16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -68,6 +80,26 @@ def choose_hardware(device: str, precision: str) -> Hardware:
         raise InputError("--precision fp64 is for checks on the CPU. Add --device cpu.")
     default = torch.bfloat16 if fast_bf16 else torch.float32
     return Hardware(torch.device(device), DTYPES.get(precision, default))
+
+
+def _has_nvidia_gpu() -> bool:
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        return True
+    if program := shutil.which("nvidia-smi"):  # Windows and WSL have no such files
+        with suppress(OSError, subprocess.SubprocessError):
+            listed = subprocess.run([program, "-L"], capture_output=True, timeout=20, check=False)
+            return listed.stdout.startswith(b"GPU ")
+    return False
+
+
+def _why_no_cuda() -> str:
+    if not torch.version.cuda:
+        return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"{first_line(error).rstrip('.')}."
+    return f"it finds no device. Check that the driver supports CUDA {torch.version.cuda}."
 
 
 def _keep_freed_memory() -> None:

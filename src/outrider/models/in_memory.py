@@ -8,10 +8,16 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedModel,
+)
 
 from outrider import fingerprints
 from outrider.errors import InputError
+from outrider.models.architecture import auto_class, is_multimodal, tower_names
+from outrider.models.source import processor_files
 from outrider.user_code.loaded import model_fingerprint, tokenizer_fingerprint, uncompiled
 from outrider.user_code.process import without_progress_bars
 
@@ -39,9 +45,11 @@ class ModelInMemory:
 
     def check_all_trainable(self) -> None:
         """Raise InputError if some of the weights that a run trains are frozen, or the reverse."""
+        towers = tuple(f"{name}." for name in tower_names(self.base))
         trained = {
             name: weight.requires_grad == (not self.adapted or bool(OF_ADAPTER.search(name)))
             for name, weight in self.base.named_parameters()
+            if not name.startswith(towers)
         }
         if any(p.requires_grad for p in self.base.parameters()) and not all(trained.values()):
             name = next(name for name, as_in_a_run in trained.items() if not as_in_a_run)
@@ -65,6 +73,10 @@ class ModelInMemory:
         # `save_pretrained` refuses generation configs that `from_pretrained` accepts.
         self.base.generation_config.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
+        revision = getattr(self.base.config, "_commit_hash", None)
+        files = processor_files(self.base.name_or_path, revision, self.base.config)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
 
     def save_adapter(self, folder: Path, base: Path) -> None:
         """Save the adapter, as one that belongs to the model in `base`."""
@@ -92,7 +104,7 @@ class ModelInMemory:
             }
         with torch.device("meta"):
             config = copy.deepcopy(self.base.config)
-            plain = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+            plain = auto_class(config).from_config(config, attn_implementation="eager")
         expected = {name: weight.shape for name, weight in plain.state_dict().items()}
         found = {name: weight.shape for name, weight in weights.items()}
         if odd := expected.items() ^ found.items():
@@ -116,13 +128,17 @@ def _only_adapter(model: Any) -> Any:
 
 
 def _check_plain(model: Any) -> None:
-    kind, config = type(model).__name__, getattr(model, "config", None)
-    if type(model) is not MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+    kind = type(model).__name__
+    config: Any = getattr(model, "config", None)
+    multimodal = hasattr(config, "get_text_config") and is_multimodal(config)
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if multimodal else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(model) is not classes.get(type(config), None):
         raise InputError(
             f"A {kind} is not one of transformers' causal language models. Pass what "
-            f"AutoModelForCausalLM loads, without a wrapper or a subclass."
+            f"AutoModelForCausalLM or AutoModelForImageTextToText loads, without a wrapper or a "
+            f"subclass."
         )
     if getattr(config, "quantization_config", None):
-        raise InputError(f"The {kind} is quantised. Give the name of the full-precision model.")
+        raise InputError(f"The {kind} is quantised. Give its name, and load_in_4bit=True.")
     if any(p.is_meta or hasattr(p, "full_tensor") for p in model.parameters()):
         raise InputError(f"The {kind} is offloaded or sharded. Give its name or its folder.")

@@ -1,15 +1,16 @@
 """Turning peft's `LoraConfig` into Outrider's LoRA settings, with the same layers and scale."""
 
 import copy
-import math
 from dataclasses import fields
 from typing import Any
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
+from outrider.config.adapters import lora_table
 from outrider.errors import InputError, first_line
+from outrider.models.architecture import detach_towers, on_meta
 
 MAPPED = (
     *("r", "lora_alpha", "use_rslora"),
@@ -45,15 +46,14 @@ def lora_settings(config: Any, architecture: PreTrainedConfig) -> dict[str, Any]
             f"The LoraConfig has {', '.join(unsupported)}, which Outrider does not support. Leave "
             f"that at peft's default.{why}"
         )
-    # rsLoRA scales by alpha over the root of the rank, and plain LoRA by alpha over the rank.
-    alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
-    return {"rank": config.r, "alpha": alpha, "targets": _targets(config, architecture)}
+    return lora_table(vars(config)) | {"targets": _targets(config, architecture)}
 
 
 def _targets(config: Any, architecture: PreTrainedConfig) -> list[str]:
     """Let peft choose the layers, so that its defaults, patterns and exclusions all apply."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(architecture))
+        model = on_meta(architecture)
+        detach_towers(model)
         names = [name for name, _ in model.named_modules()]
         try:
             adapted = peft.inject_adapter_in_model(copy.deepcopy(config), model)

@@ -1,34 +1,40 @@
 """The model being trained: loading, LoRA, saving, and the copy that the sampler runs."""
 
-import copy
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from outrider import distributed
 from outrider.config.training import LoraConfig
-from outrider.errors import InputError, first_line
+from outrider.errors import InputError
+from outrider.models import adapters as lora_layers
+from outrider.models.adapters import add_adapters, plain_name
+from outrider.models.architecture import attach, with_weights
 from outrider.models.compiler import Compiler
 from outrider.models.fast_path import FastPath, Obstacle, enter_fast_path
-from outrider.models.folders import SHARDS
-from outrider.models.hardware import Hardware
+from outrider.models.folders import MERGED_FILE, SHARDS
+from outrider.models.four_bit import FourBitView, dequantised, quantised_layers
+from outrider.models.hardware import CPU, Hardware
+from outrider.models.loading import read_in_four_bits, read_model, skeleton_of
+from outrider.models.loading import weightless as weightless
 from outrider.models.rounding import rounded
-from outrider.models.source import MERGE_FIRST, ModelSource
+from outrider.models.saving import save_pretrained
+from outrider.models.source import ModelSource
 from outrider.models.working_weights import WorkingWeights
-from outrider.user_code.process import seeded, without_progress_bars
+from outrider.user_code.process import seeded
 
 T = TypeVar("T")
-CPU = torch.device("cpu")
-MERGED_FILE = ".merged-lora"
-"""Marks a model with a merged LoRA update, which loading in bf16 must not round away."""
+NO_SHARDING = (
+    "A 4-bit model cannot be sharded, so it trains in one process, without torchrun or --offload."
+)
 
 
 @dataclass
@@ -40,9 +46,9 @@ class Policy:
     fast_path: FastPath | None
     """Set if the model uses Outrider's attention, and with it prefix trees and the fast sampler."""
     model: PreTrainedModel
-    """Always in eval mode: dropout would make the trained policy differ from the sampled one."""
+    """The text side. It is always in eval mode, as dropout would set learner and sampler apart."""
     skeleton: PreTrainedModel
-    """A copy of `model` on the meta device, without adapters or sharding."""
+    """A copy of `model` on the meta device, without adapters, sharding or quantisation."""
     adapters: Any = None
     """The `PeftModel` around `model`, or None without LoRA."""
     root: nn.Module | None = None
@@ -55,10 +61,16 @@ class Policy:
     """
     obstacle: str | None = None
     """Why the model failed the check for the fast path, if it did."""
+    towers: dict[str, nn.Module] = field(default_factory=dict)
+    """A multimodal model's vision and audio towers, which stay on the CPU until it is saved."""
+    first_adapters: dict[str, Tensor] = field(default_factory=dict)
+    """The weights of the source's adapter, on the CPU, if they are being trained further."""
 
     def __post_init__(self) -> None:
         # Kept here, because during a pass FSDP puts unsharded tensors under the same names.
         self.parameters: dict[str, Any] = dict(self.model.named_parameters())
+        self.adapted = lora_layers.adapted_weights(self.model)
+        self.quantised = quantised_layers(self.model)
         self.compiler = Compiler()
         # FSDP casts the weights as it gathers them.
         self.working = WorkingWeights(nn.Module() if self.root else self.model, self.hardware.dtype)
@@ -86,62 +98,59 @@ class Policy:
 
         With `fast`, it takes the fast path if it can. `checkpoint` is a folder from which the
         trained weights are restored. `seed` fixes any random initialisation, such as that of new
-        adapters.
+        adapters. The source's own adapter is trained further if there is `lora`, and else merged.
         """
         lora = lora if lora and lora.rank else None
         full_training = train and not lora
+        if source.four_bit and sharded:
+            raise InputError(NO_SHARDING)
         shards = checkpoint / SHARDS if checkpoint and (checkpoint / SHARDS).is_dir() else None
-        checkpoint = None if shards else checkpoint
+        kept_apart = source.adapter if lora or source.four_bit else None
         dtype: Any = hardware.dtype
         if full_training:
             dtype = "auto" if sharded else hardware.master  # sharding casts layer by layer
+        saves, trained = train and distributed.is_first(), checkpoint or kept_apart
         with seeded(seed):
-            model = _read(source, checkpoint if full_training else None, dtype)
-        model.to(CPU if sharded else hardware.device).requires_grad_(full_training).eval()
+            if source.four_bit:
+                model, towers, unrounded = read_in_four_bits(source, hardware, trained)
+            else:
+                base = replace(source, adapter=None) if kept_apart else source
+                model, towers, unrounded = read_model(
+                    base, dtype, trained, frozen=not full_training, exact=bool(lora and saves)
+                )
+                model.to(CPU if sharded else hardware.device)
+        model.requires_grad_(full_training).eval()
         fast_path = obstacle = None
         try:
             fast_path = enter_fast_path(model, source.tokenizer) if fast else None
         except Obstacle as error:
             obstacle = str(error)
-        skeleton = _with_weights(model, {n: p.to("meta") for n, p in model.named_parameters()})
-        with seeded(seed):
-            adapters = add_adapters(model, lora, checkpoint, source.revision) if lora else None
-        unrounded = {}
-        stored_dtype = getattr(source.config, "dtype", None)
-        loses_precision = dtype == torch.bfloat16 and stored_dtype != torch.bfloat16
-        if lora and train and loses_precision and distributed.is_first():
-            exact = _read(source, None, "auto").named_parameters()
-            unrounded = {name: p.detach().clone() for name, p in exact if p.dtype != dtype}
+        skeleton, adapters, first_adapters = skeleton_of(model), None, {}
+        if lora or kept_apart:
+            resumed = None if shards else checkpoint
+            with seeded(seed):
+                saved = kept_apart or resumed
+                adapters = add_adapters(model, lora or LoraConfig(), saved, source.revision)
+            lora_layers.exclude_towers(adapters, list(towers))
+            if not lora:
+                model.requires_grad_(False)
+            elif kept_apart:
+                pairs = model.named_parameters()
+                first_adapters = {n: p.data.to(CPU, copy=True) for n, p in pairs if p.requires_grad}
+                if resumed:
+                    lora_layers.restore_adapters(adapters, resumed)
         model.eval()
-        if not (sharded or shards):
-            return cls(
-                source,
-                hardware,
-                fast_path,
-                model,
-                skeleton,
-                adapters,
-                unrounded=unrounded,
-                obstacle=obstacle,
-            )
+        root = None
+        if sharded or shards:
+            from outrider.models import sharding  # slow to import
 
-        from outrider.models import sharding  # slow to import
-
-        root = sharding.shard(model, hardware, offload) if sharded else None
+            root = sharding.shard(model, hardware, offload) if sharded else None
         policy = cls(
-            source,
-            hardware,
-            fast_path,
-            model,
-            skeleton,
-            adapters,
-            root,
-            offload,
-            unrounded,
-            obstacle,
-        )
-        trained = policy.trainable()
-        if shards and (missing := trained.keys() - sharding.load_tensors({**trained}, shards)):
+            source, hardware, fast_path, model, skeleton, adapters, root, offload and sharded,
+            unrounded if saves else {}, obstacle, towers if saves else {}, first_adapters,
+        )  # fmt: skip
+        weights = policy.trainable()
+        if shards and (missing := weights.keys() - sharding.load_tensors({**weights}, shards)):
             raise InputError(f"{shards} lacks {len(missing)} weights, such as {min(missing)}.")
         return policy
 
@@ -158,60 +167,100 @@ class Policy:
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view")
             return self.root(forward)
 
-    def weights(self, dtype: torch.dtype, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
+    @contextmanager
+    def as_it_started(self) -> Iterator[None]:
+        """Undo the training of the adapters for the time of the context."""
+        if not self.first_adapters:
+            is_new = self.adapters and not self.source.adapter
+            with self.adapters.disable_adapter() if is_new else nullcontext():
+                yield
+            return
+        trained = {name: weight.detach().clone() for name, weight in self.trainable().items()}
+        try:
+            self._set_weights(self.first_adapters)
+            yield
+        finally:
+            try:
+                self._set_weights(trained)
+            except KeyboardInterrupt:  # a checkpoint follows, which must not have half of each
+                self._set_weights(trained)
+                raise
+
+    def weights(
+        self, dtype: torch.dtype, merged: bool = True, quantised: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yield the unsharded weights one at a time, under their names in the plain model.
 
-        With `merged`, each LoRA update is added to its base weight.
+        With `merged`, each LoRA update is added to its base weight. Weights in 4 bits are
+        dequantised, or left out unless `quantised`.
         """
-        for name in self.parameters:
-            if ".lora_" in name:
+        for full_name in self.parameters:
+            owner, _, kind = full_name.rpartition(".")
+            packed = self.quantised.get(owner) if kind == "weight" else None
+            if ".lora_" in full_name or (packed and not quantised):
                 continue
-            layer, adapted, kind = name.partition(".base_layer.")
-            merges = adapted and kind == "weight" and merged
-            weight = self._unsharded(name, None if merges else dtype)
-            name = name.replace(".base_layer.", ".")
-            if name in self.unrounded and dtype != torch.bfloat16:
-                weight = self.unrounded[name].to(weight.device, dtype)
-            if merges:
+            name = plain_name(full_name)
+            layer = self.adapted.get(name) if merged else None
+            if packed:
+                weight = dequantised(packed)
+            elif name in self.unrounded and dtype != torch.bfloat16:
+                # The other ranks gather this weight, so the first must too.
+                weight = self.unrounded[name].to(self._unsharded(full_name).device, dtype)
+            else:
+                weight = self._unsharded(full_name, None if layer else dtype)
+            if layer:
                 a, b = (self._unsharded(f"{layer}.lora_{x}.default.weight") for x in "AB")
-                module = self.model.get_submodule(layer)
-                change = module.scaling["default"] * b @ a
-                weight = rounded(weight + (change.T if module.fan_in_fan_out else change), dtype)
-            yield name, weight
+                update = lora_layers.lora_update(self.model.get_submodule(layer), a, b)
+                weight = rounded(weight + update, dtype)
+            yield name, weight.to(dtype)
 
     def fingerprint(self) -> str:
-        """Hash an evenly spaced sample of each weight, ignoring LoRA adapters.
+        """Hash an evenly spaced sample of each weight, ignoring adapters that began at zero.
 
         The weights are rounded to bf16 first, so the precision of loading does not matter.
         """
         digest = hashlib.sha256()
-        for _, weight in self.weights(torch.bfloat16, merged=False):
+        for _, weight in self.weights(torch.bfloat16, merged=bool(self.source.adapter)):
             picked = weight.flatten()[:: max(1, weight.numel() // 4096)].contiguous()
             digest.update(picked.view(torch.int16).cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def sampling_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the weights to sample with: the model's own, unless they are merged or gathered."""
-        if self.adapters or self.root:
-            return self.weights(self.hardware.dtype)
+        """Yield the weights to sample with: the model's own, unless they are merged or gathered.
+
+        Those in 4 bits are left out.
+        """
+        if self.adapters or self.root or self.quantised:
+            return self.weights(self.hardware.dtype, quantised=False)
         return ((name, weight.detach()) for name, weight in self.parameters.items())
 
     def for_sampling(self) -> PreTrainedModel:
-        """Return a copy of the model's modules that has the `sampling_weights`."""
-        return _with_weights(self.skeleton, dict(self.sampling_weights())).to(self.hardware.device)
+        """Return a copy of the model's modules that has the `sampling_weights`.
+
+        It shares the policy's 4-bit layers, and their adapters.
+        """
+        model = with_weights(self.skeleton, dict(self.sampling_weights()))
+        names = map(plain_name, self.quantised)
+        attach(model, {name: FourBitView(self.model.get_submodule(name)) for name in names})
+        return model.to(self.hardware.device)
 
     def save_trained(self, folder: Path) -> None:
         """Save the weights that training changes: the adapters, or else the complete model."""
         if not self.adapters:
             return self.save_unsharded(folder)
         weights = {f"base_model.model.{name}": self._unsharded(name) for name in self.trainable()}
-        self._save(self.adapters, folder, state_dict=weights)
+        # By default peft would fetch the base's config, to see whether tokens were added.
+        options = {"state_dict": weights, "save_embedding_layers": False}
+        save_pretrained(self.adapters, self.source, folder, **options)
 
     def save_unsharded(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Save a complete model for `from_pretrained`, by default in the master dtype."""
-        device = CPU if distributed.is_first() else "meta"
-        weights = {name: w.to(device) for name, w in self.weights(dtype or self.hardware.master)}
-        self._save(_with_weights(self.skeleton, weights), folder)
+        device, dtype = CPU if distributed.is_first() else "meta", dtype or self.hardware.master
+        model = with_weights(self.skeleton, {n: w.to(device) for n, w in self.weights(dtype)})
+        for name, tower in self.towers.items():
+            weights = {key: weight.to(dtype) for key, weight in tower.named_parameters()}
+            attach(model, {name: with_weights(tower, weights)})
+        save_pretrained(model, self.source, folder)
         if self.adapters:
             distributed.once((folder / MERGED_FILE).touch)()
 
@@ -219,111 +268,13 @@ class Policy:
         weight = self.parameters[name].detach().to(self.hardware.device, dtype)
         return weight.full_tensor() if self.root else weight
 
-    @distributed.once
-    @without_progress_bars()
-    def _save(self, model: Any, folder: Path, **options: Any) -> None:
-        # transformers loads generation configs that its save_pretrained refuses, such as a
-        # temperature without do_sample.
-        settings, model.generation_config = model.generation_config, GenerationConfig()
-        model.save_pretrained(folder, **options)
-        model.generation_config = settings
-        if model is not self.adapters:
-            settings.to_json_file(folder / "generation_config.json")
-        self.source.tokenizer.save_pretrained(folder)
+    @torch.no_grad()
+    def _set_weights(self, weights: dict[str, Tensor]) -> None:
+        self.working.discard()
+        for name, weight in weights.items():
+            if self.root:
+                from outrider.models.sharding import copy_into
 
-
-@without_progress_bars()
-def _read(source: ModelSource, checkpoint: Path | None, dtype: Any) -> PreTrainedModel:
-    weights = checkpoint or source.name
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            weights,
-            revision=None if checkpoint else source.revision,
-            dtype=dtype,
-            output_loading_info=True,
-        )
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot load {weights}: {first_line(error)}") from error
-    if missing := report["missing_keys"]:  # transformers has filled them with random numbers
-        raise InputError(f"{weights} lacks {len(missing)} weights, such as {min(missing)}.")
-    if dtype == torch.bfloat16 and Path(weights, MERGED_FILE).exists():
-        exact = dict(_read(replace(source, adapter=None), checkpoint, "auto").named_parameters())
-        for name, weight in model.named_parameters():
-            weight.data = rounded(exact.pop(name).data, weight.dtype)
-    return _with_adapter_merged(model, source.adapter) if source.adapter else model
-
-
-def _with_adapter_merged(model: PreTrainedModel, adapter: Path) -> PreTrainedModel:
-    """Merge a saved LoRA adapter into the model, without rounding its update away in bf16."""
-    import peft
-    from peft.tuners.lora import LoraLayer
-
-    try:
-        adapted = peft.PeftModel.from_pretrained(model, adapter)
-    except (RuntimeError, ValueError, OSError, SafetensorError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(
-            f"{adapter} does not fit its base model ({cause:.300}). Name that with --base-model. "
-            f"If tokens were added to it: {MERGE_FIRST}"
-        ) from error
-    for layer in adapted.modules():
-        if not isinstance(layer, LoraLayer):
-            continue
-        weight = getattr(layer.get_base_layer(), "weight", None)
-        if weight is not None and weight.dtype == torch.bfloat16:
-            weight.data = weight.data.float()
-            layer.merge()
-            weight.data = rounded(weight.data, torch.bfloat16)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(All adapters are|Already following adapters)")
-        return adapted.merge_and_unload()
-
-
-def _with_weights(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
-    """Copy a model's modules, with `weights` as its frozen parameters. No weight is copied."""
-    new = {
-        id(p): nn.Parameter(weights[name].detach(), False) for name, p in model.named_parameters()
-    }
-    return copy.deepcopy(model, new)
-
-
-def weightless(source: ModelSource) -> PreTrainedModel:
-    """Build the model on the meta device, so that it has shapes but takes no memory."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
-
-
-def check_lora(source: ModelSource, lora: LoraConfig) -> None:
-    """Refuse LoRA targets that name no layer, before any weights are loaded."""
-    if not (lora.rank and lora.targets):
-        return
-    skeleton = weightless(source)
-    embeddings = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
-    layers = [
-        name
-        for name, module in skeleton.named_modules()
-        if module not in embeddings and any(p.ndim == 2 for p in module.parameters(recurse=False))
-    ]
-    for target in lora.targets:
-        if not any(name.endswith(f".{target}") for name in layers):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise InputError(
-                f"--lora.targets: {target} leaves nothing to train. Choose from {known}."
-            )
-
-
-def add_adapters(
-    model: PreTrainedModel, lora: LoraConfig, checkpoint: Path | None, revision: str | None = None
-) -> Any:
-    """Wrap the model in a `PeftModel`, with new adapters or with those saved in `checkpoint`."""
-    import peft  # slow to import, and only runs with LoRA need it
-
-    if checkpoint:
-        return peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=lora.targets or "all-linear",
-    )
-    return peft.get_peft_model(model, settings, revision=revision)
+                copy_into(self.parameters[name], weight)
+            else:
+                self.parameters[name].copy_(weight)

@@ -1,7 +1,7 @@
 """The reference model, which gives the KL penalty its log-probs and embeds responses."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -50,14 +50,15 @@ class ReferenceModel:
 
     @contextmanager
     def active(self) -> Iterator[Policy]:
-        """Yield the reference model, with any LoRA adapters switched off."""
+        """Yield the reference model, with any training of its LoRA adapters undone."""
         frozen = self.load()
-        with frozen.adapters.disable_adapter() if frozen.adapters else nullcontext():
+        with frozen.as_it_started():
             yield frozen
 
     def fingerprint(self) -> str:
         """Return a hash of the reference model's weights."""
-        return self.load().fingerprint()
+        with self.active() as frozen:
+            return frozen.fingerprint()
 
     @torch.no_grad()
     def embed(self, pairs: Sequence[tuple[Ints, Ints]]) -> HiddenStates:

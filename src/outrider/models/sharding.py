@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from outrider import distributed
 from outrider.models.compiler import decoder_layers
@@ -55,6 +56,14 @@ def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     return root
+
+
+def copy_into(sharded: Any, weight: Tensor) -> None:
+    """Overwrite this rank's slice of a sharded tensor, from a sharded or an unsharded one."""
+    if not isinstance(weight, DTensor):
+        mesh, placements = sharded.device_mesh, sharded.placements
+        weight = distribute_tensor(weight, mesh, placements, src_data_rank=None)
+    sharded.to_local().copy_(weight.to_local())
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider import distributed, storage
+from outrider.config.adapters import lora_table
 from outrider.config.values import Values, flatten, merge
 from outrider.errors import InputError
 from outrider.runs.folder import LOADED_MODELS, RunFolder
@@ -96,8 +97,7 @@ class LoadedModels:
         return str(path)
 
     def _with_other_tokenizer(self, model: Any, name: str) -> Any:
-        from transformers import AutoModelForCausalLM
-
+        from outrider.models.architecture import auto_class
         from outrider.models.in_memory import ModelInMemory
         from outrider.models.source import inspect_model
         from outrider.user_code.process import without_progress_bars
@@ -110,7 +110,7 @@ class LoadedModels:
             raise InputError(f"To give the adapter {model} another tokenizer, pass a PeftModel.")
         source.fingerprint()  # which reports weights that cannot be found
         with without_progress_bars():
-            loaded, report = AutoModelForCausalLM.from_pretrained(
+            loaded, report = auto_class(source.config).from_pretrained(
                 source.name, revision=source.revision, dtype="auto", output_loading_info=True
             )
         if missing := report["missing_keys"]:
@@ -120,7 +120,9 @@ class LoadedModels:
     def _check_for_training(self, loaded: "ModelInMemory") -> None:
         if loaded.adapted and self.settings.get("lora"):
             raise InputError("A PeftModel has its adapter already, so leave out `lora`.")
-        if loaded.adapted:
+        if loaded.has_trained_adapter:
+            self.settings["lora"] = lora_table(vars(loaded.lora))
+        elif loaded.adapted:
             self.settings["lora"] = self._lora_settings(loaded.lora, loaded.base)
         if loaded.adapted or not flatten(merge(self.values, self.settings)).get("lora.rank"):
             loaded.check_all_trainable()

@@ -37,6 +37,8 @@ def read_settings(path: Path) -> Values:
     values = relocated(values, path.parent)
     for table in EARLIER_BEHAVIOUR.keys() & values.keys():
         values[table] = EARLIER_BEHAVIOUR[table] | values[table]
+    if "discovery" not in values:  # a folder that is older than this setting worked without it
+        values.setdefault("end_at_turn", False)
     if version == 1:
         # Version 1 gave chat templates the current date. A run whose prompts showed the date
         # could be resumed only on the same day, so the file's date is the one that it used.

@@ -23,7 +23,7 @@ def check_settings(folder: Path, stored: Values, config: RunConfig) -> None:
     free = changeable(type(config)) | BY_CONTENT
     if isinstance(config, TrainConfig):
         if (folder / INPUTS_FILE).exists():
-            free |= {"model"}  # the models are compared by their stored fingerprints
+            free |= {"model", "base_model"}  # the models are compared by their stored fingerprints
             if "reference" in stored and config.reference:
                 free |= {"reference"}
         elif not Path(stored["model"]).exists() and Path(config.model).is_dir():

@@ -61,7 +61,7 @@ def _with_stored(file: str | Path | None, overrides: Values) -> Values:
     if values.get("resume"):
         return merge(earlier, values)
     # An evaluation is continued without --resume, and its prompts must stay the same.
-    lasting = earlier.keys() & {"template_date"} if "method" not in earlier else ()
+    lasting = earlier.keys() & {"template_date", "end_at_turn"} if "method" not in earlier else ()
     return merge({key: earlier[key] for key in lasting}, values)
 
 

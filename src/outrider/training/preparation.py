@@ -3,14 +3,17 @@
 import logging
 from typing import NamedTuple
 
+from outrider import distributed
 from outrider.algorithms.method import Method
 from outrider.config.training import TrainConfig
 from outrider.data.dataset import read_training
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, training_sets
-from outrider.models.policy import check_lora
+from outrider.models.lora_checks import check_lora
+from outrider.models.policy import NO_SHARDING
 from outrider.models.source import ModelSource, inspect_model
 from outrider.rollouts.runtime import Runtime
+from outrider.runs.sources import as_configured
 from outrider.training.held_out import hold_out
 from outrider.training.trackers import check_trackers
 
@@ -30,9 +33,17 @@ def prepare(config: TrainConfig) -> Prepared:
     """Read the data and check the settings, so that bad input fails before any weights load."""
     method = Method(config)
     check_trackers(config)
-    source = inspect_model(config.model, config.revision)
+    source = as_configured(inspect_model(config.model, config.revision, config.base_model), config)
+    if config.base_model and not source.adapter:
+        raise InputError(f"--base-model is for an adapter, and {config.model} is not one.")
     check_lora(source, config.lora)
-    reference = inspect_model(config.reference) if config.reference else None
+    if source.four_bit:
+        _check_four_bits(config)
+    reference = None
+    if config.reference:
+        # Next to a 4-bit policy, the KL penalty would otherwise measure the quantisation.
+        reference = inspect_model(config.reference).in_four_bits(source.four_bit or None)
+        reference = as_configured(reference, config)
     if reference and _architecture(reference) != _architecture(source):
         raise InputError(
             f"--reference {config.reference} must have the architecture and the vocabulary of "
@@ -52,6 +63,13 @@ def prepare(config: TrainConfig) -> Prepared:
     needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]
     runtime.rewards.rule.needed_by = next(iter(needing), None)
     return Prepared(method, runtime, eval_sets, reference)
+
+
+def _check_four_bits(config: TrainConfig) -> None:
+    if not config.lora.rank:
+        raise InputError("Weights in 4 bits cannot be trained. Add adapters, as by --lora.rank 16.")
+    if config.offload or max(distributed.world_size(), config.plan.ranks or 1) > 1:
+        raise InputError(NO_SHARDING)
 
 
 def _architecture(source: ModelSource) -> tuple[object, ...]:
