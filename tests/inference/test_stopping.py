@@ -39,14 +39,6 @@ def test_the_end_of_the_templates_turn_ends_a_response(train, base_with_template
     assert not ends_at_turn(train, out="text", model=base_with_template, chat_template=False)
 
 
-def test_a_run_that_is_older_than_the_setting_goes_on_as_it_began(train, base_with_template):
-    run = train(model=base_with_template, steps=1, group_size=32, end_at_turn=False)
-    file = run.path / "config.toml"
-    file.write_text(file.read_text().replace("end_at_turn = false\n", ""))
-    assert "end_at_turn" not in file.read_text()
-    assert not ends_at_turn(train, model=base_with_template, resume=True, steps=2)
-
-
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_a_stop_string_ends_rollouts_and_evaluations_and_is_hidden_from_rewards(train, fast_path):
     keep, seen = Keep(), []

@@ -20,21 +20,19 @@ from outrider.evaluation.eval_sets import EvalSet, evaluation_sets
 from outrider.evaluation.evaluation import Evaluation, Evaluations
 from outrider.evaluation.evaluator import Evaluator, Responder
 from outrider.evaluation.tables import show_evaluation
-from outrider.models.folders import ADAPTER_FILE, refuse_shards
+from outrider.models.folders import refuse_shards
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt
 from outrider.rollouts.generator import RolloutJob
 from outrider.runs.folder import RunFolder
-from outrider.runs.inputs import check_base
 from outrider.runs.loaded_models import LoadedModels
 from outrider.runs.scratch import Scratch
-from outrider.runs.series import find_series, run_of
+from outrider.runs.series import find_series
 from outrider.training.reporting import show_results, update_report
 
 logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
-    from outrider.models.source import ModelSource
     from outrider.rollouts.runtime import Runtime
 
 
@@ -79,8 +77,9 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
             refuse_shards(Path(name))
     eval_sets = evaluation_sets(config)
     from outrider.rollouts.runtime import Runtime
+    from outrider.runs.sources import evaluated_source
 
-    sources = {step: _source(name, config) for step, name in series.items()}
+    sources = {step: evaluated_source(name, config) for step, name in series.items()}
     if config.sampler == "vllm" and len(sources) > 1:
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
@@ -104,29 +103,6 @@ def _evaluate_model(
         runtime.update_weights(policy, each.params)
         yield evaluator.evaluate(each, step, responder, partial(folder.write_config, config))
     runtime.sampler.sleep()
-
-
-def _source(name: str, config: EvalConfig) -> "ModelSource":
-    """Inspect a model or an adapter, without loading its weights.
-
-    The base model of a run's adapters, and the first model of a run's series, must be the model
-    that the run started from.
-    """
-    from outrider.models.source import inspect_adapter, inspect_model
-
-    runs = (Path(each) for each in config.model if run_of(Path(each)) == Path(each).absolute())
-    starts = {RunFolder(run).settings()["model"]: run for run in runs}
-    is_adapter = Path(name, ADAPTER_FILE).is_file()
-    run = run_of(Path(name)) if is_adapter else starts.get(name)
-    if not run:
-        if is_adapter:
-            return inspect_adapter(Path(name), config.base_model, config.revision)
-        return inspect_model(name, config.revision)
-    settings = RunFolder(run).settings()
-    revision = config.revision if config.base_model else settings.get("revision")
-    base = inspect_model(config.base_model or settings["model"], revision)
-    check_base(run, base.name, base.fingerprint(), "--base-model")
-    return inspect_adapter(Path(name), base.name, base.revision) if is_adapter else base
 
 
 def _evaluate_endpoint(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluation]:

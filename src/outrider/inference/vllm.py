@@ -26,6 +26,8 @@ from outrider.types import Completion, Ints, Metrics
 
 RELOAD_LOGGER = "vllm.model_executor.model_loader.reload.layerwise"
 """This logger warns at every reload that rotary embeddings got no weights. They have none."""
+CHAT_LOGGER = "vllm.renderers.base"
+"""This one logs a traceback as it tries a chat template without a tokenizer. We send tokens."""
 CHECKED_TOKENS, LARGEST_GAP = 16, 0.25
 """At start, vLLM's log-probs of this many tokens must be this close to the policy's, on average."""
 
@@ -46,6 +48,7 @@ class VllmSampler:
         self.request_ids = count()
         self.owns_process_group, self.checked = not torch.distributed.is_initialized(), False
         logging.getLogger(RELOAD_LOGGER).addFilter(lambda note: "Rotary" not in note.getMessage())
+        logging.getLogger(CHAT_LOGGER).addFilter(lambda note: "warmup" not in note.getMessage())
         backend = "external_launcher" if distributed.world_size() > 1 else "uni"
         required: dict[str, Any] = {
             "dtype": policy.hardware.dtype,

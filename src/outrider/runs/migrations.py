@@ -37,8 +37,6 @@ def read_settings(path: Path) -> Values:
     values = relocated(values, path.parent)
     for table in EARLIER_BEHAVIOUR.keys() & values.keys():
         values[table] = EARLIER_BEHAVIOUR[table] | values[table]
-    if "discovery" not in values:  # a folder that is older than this setting worked without it
-        values.setdefault("end_at_turn", False)
     if version == 1:
         # Version 1 gave chat templates the current date. A run whose prompts showed the date
         # could be resumed only on the same day, so the file's date is the one that it used.
@@ -52,7 +50,7 @@ def read_settings(path: Path) -> Values:
 
 
 def old_rules(values: Values) -> Values:
-    """Return the settings under which a run grades and chooses its problems as version 1 did."""
+    """Return the settings under which a run samples, grades and picks problems as version 1 did."""
     rewards = values.get("reward", ["auto"])
     rules: Values = {"ignore_columns": [*SPLIT_COLUMNS, *PROMPT_COLUMNS]}
     if rewards[0] not in BUILT_IN_REWARDS:
@@ -60,6 +58,8 @@ def old_rules(values: Values) -> Values:
     elif len(rewards) > 1:
         rules["verdict_from"] = rewards[:1]
     trains = "method" in values or "discovery" in values
+    if "discovery" not in values:
+        rules["end_at_turn"] = False
     if "method" in values:
         rules["keep_overlap"] = True
     for key in values.keys() & {"data", "eval_data"}:
