@@ -60,3 +60,12 @@ def evaluate(llama, tmp_path):
         return outrider.evaluate(out=tmp_path / out, **usual | settings)
 
     return run
+
+
+@pytest.fixture
+def gpu():
+    """A pretend GPU, for the length of the test."""
+    from pretend_cuda import pretend_cuda
+
+    with pretend_cuda() as device:
+        yield device

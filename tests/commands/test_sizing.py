@@ -2,6 +2,7 @@ import re
 
 import pytest
 import tiny
+from simulated_memory import SHAPES
 from transformers import Qwen2Config
 
 import outrider
@@ -18,9 +19,9 @@ def plan(train, tmp_path, capsys):
     Qwen2Config(**SEVEN_BILLION).save_pretrained(tmp_path / "7b")
     tiny.make_tokenizer().save_pretrained(tmp_path / "7b")
 
-    def table(ranks, **settings):
+    def table(ranks, gb=80, **settings):
         usual = {"model": tmp_path / "7b", "dry_run": True, "device": "auto", "precision": "auto"}
-        train(**usual, plan={"ranks": ranks, "memory_gb": 80}, **settings)
+        train(**usual, plan={"ranks": ranks, "memory_gb": gb}, **settings)
         text = capsys.readouterr().out
         rows = re.findall(r"^  ([a-zA-Z' ]+?) {2,}([\d.]+)", text, re.M)
         return {name: float(value) for name, value in rows} | {"text": text}
@@ -42,10 +43,24 @@ def test_a_frozen_base_and_a_reference_are_counted(plan, tmp_path):
     assert plan(8, method="psra", reference=tmp_path / "7b")["frozen weights"] / 2 == one_copy
 
 
+def test_a_run_that_is_too_large_gets_what_changes_no_result(plan):
+    text = plan(1)["text"]
+    assert re.search("It fits with .*--offload", text) and "offloads 122 GB" in text
+    assert "--offload" not in plan(1, lora={"rank": 16})["text"]
+    assert "--token-budget" in plan(8, token_budget=10**6)["text"]
+
+
 def test_a_run_that_will_not_fit_is_told_what_would(plan):
-    with pytest.raises(InputError, match=r"--offload; or --lora\.rank 16; or 4 ranks"):
-        plan(1)
-    assert "It fits" in plan(1, lora={"rank": 16})["text"]
+    with pytest.raises(InputError, match=r"--lora\.rank 16 --load-in-4bit; or .*24 GB free"):
+        plan(1, 16)
+
+
+def test_the_first_command_of_the_readme_fits_24_gb(train, tmp_path, capsys):
+    SHAPES["SmolLM2-1.7B"].save_pretrained(tmp_path / "model")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "model")
+    usual = {"device": "auto", "precision": "auto", "max_new_tokens": 2048, "lora": {"rank": 32}}
+    train(model=tmp_path / "model", dry_run=True, plan={"memory_gb": 24}, **usual)
+    assert "It fits. " in capsys.readouterr().out
 
 
 def test_check_passes_here_and_notices_stale_weights(tmp_path, monkeypatch):

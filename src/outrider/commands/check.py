@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +20,7 @@ from outrider.config.grading import CodeConfig
 from outrider.errors import InputError
 from outrider.lab.pretrain import untrained
 from outrider.models.hardware import Hardware, choose_hardware
+from outrider.models.policy import Policy
 from outrider.report.diagnostics import LARGE_GAP
 from outrider.runs.folder import RunFolder
 from outrider.sandbox.sandbox import Sandbox
@@ -90,7 +92,7 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         "quiet": True,
     }
     trial, run = train_config(None, settings), RunFolder(folder / "run")
-    with _silence(), closing((prepared := prepare(trial)).runtime.rewards):
+    with _silence() as warnings, closing((prepared := prepare(trial)).runtime):
         trainer = Trainer(trial, run, prepared, Resumption(trial, run, prepared))
         first, groups = trainer.train_step()
         trainer.advance(first)
@@ -98,9 +100,10 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
         stale = mean_gap(trainer.learner.score(samples)) or 0.0
         second, _ = trainer.train_step()
         trainer.save_checkpoint()
+        trainer.close()
     before, after = first["logprob_gap"], second["logprob_gap"]
     complete = trainer.start.checkpoints.newest_intact()
-    return {
+    return _fast_pieces(trainer.policy, warnings) | {
         "sampler to learner": (before < LARGE_GAP, f"{before:.1e} nats per token"),
         "weight sync": (
             after < stale / 2,
@@ -110,15 +113,30 @@ def _training(config: CheckConfig, folder: Path) -> dict[str, Result]:
     }
 
 
+def _fast_pieces(policy: Policy, warnings: list[logging.LogRecord]) -> dict[str, Result]:
+    """Say which of CUDA's fast pieces run, and why any does not. Stock PyTorch is no failure."""
+    hardware = policy.hardware
+    if not (hardware.cuda and policy.fast):
+        return {}
+    pieces = {"FlashAttention": hardware.flash_attention, "Triton": hardware.triton}
+    pieces["CUDA graphs"] = hardware.cuda_graphs
+    states = ", ".join(f"{name} {'on' if on else 'off'}" for name, on in pieces.items())
+    reasons = [each.getMessage() for each in warnings if each.name.startswith("outrider.inference")]
+    return {"CUDA kernels": (True, " ".join([f"{states}.", *reasons]))}
+
+
 @contextmanager
-def _silence() -> Iterator[None]:
-    """Hide the trial run's messages, since random weights would earn every warning."""
-    level = console.logger.level
-    console.logger.setLevel(logging.ERROR)
+def _silence() -> Iterator[list[logging.LogRecord]]:
+    """Collect the trial run's messages unseen, since random weights would earn every warning."""
+    logger, kept = console.logger, BufferingHandler(sys.maxsize)
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [kept], False
+    logger.setLevel(logging.WARNING)
     try:
-        yield
+        yield kept.buffer
     finally:
-        console.logger.setLevel(level)
+        logger.handlers, logger.propagate, level = before
+        logger.setLevel(level)
 
 
 def _peak_bytes(hardware: Hardware) -> int:

@@ -1,24 +1,25 @@
 """`outrider train --dry-run`."""
 
 import logging
-from collections.abc import Iterator
-from typing import Any
+import math
 
-import psutil
 import torch
 
 from outrider import console
-from outrider.commands.sizing import Machine, Sizing
 from outrider.config.training import TrainConfig
-from outrider.errors import InputError
+from outrider.models.budgets import (
+    choose_budgets,
+    fitting_budgets,
+    least_budgets,
+    savings,
+    this_machine,
+)
 from outrider.models.hardware import DTYPES, Hardware
+from outrider.models.memory import Budgets, Machine, MemoryModel
 from outrider.runs.folder import Run, RunFolder
 from outrider.training.preparation import prepare
 
 logger = logging.getLogger(__name__)
-
-USABLE = 0.92
-"""The usable fraction of a device's memory. The allocator wastes the rest."""
 
 
 def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
@@ -30,8 +31,8 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
     method, runtime, _, _ = prepare(config)
     runtime.rewards.close()
     machine = _machine(config, runtime.hardware)
-    sizing = Sizing(runtime.source, config, runtime.longest)
     needs_base = any(part.needs_base for part in method.parts.values())
+    memory = runtime.memory_model(machine, needs_base)
     logger.info(
         f"{config.method} on {len(runtime.problem_sets[0]):,} problems\n{method.describe()}"
     )
@@ -44,10 +45,24 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
     logger.info(
         f"\nA step has {rollouts} rollouts, and so at most {most * config.max_new_tokens:,.0f} "
         f"generated tokens. The longest sequence has {runtime.longest:,}.\n"
-        f"{sizing.parameters / 1e9:.2f}B parameters on {machine.ranks} × {machine.bytes / 1e9:.0f} "
-        f"GB. Each needs at least this, and the budgets grow into what is left:"
+        f"{memory.shape.parameters / 1e9:.2f}B parameters on {machine.ranks} × "
+        f"{machine.bytes / 1e9:.0f} GB. With its budgets used up, each device holds:"
     )
-    stages = sizing.stages(config, machine, needs_base)
+    _show_table(memory, fitting_budgets(memory) or least_budgets(memory))
+    budgets = choose_budgets(memory)
+    logger.info(
+        f"The cache holds {budgets.cache_tokens:,} tokens of up to {budgets.concurrent_rollouts} "
+        f"rollouts, and a micro-batch {budgets.token_budget:,} tokens."
+    )
+    if budgets.offload and machine.gpu:
+        logger.info(f"Each rank offloads {memory.offloaded() / 1e9:.0f} GB to the host's memory.")
+    flags = savings(memory, budgets)
+    logger.info(f"It fits{' with ' * bool(flags)}{', '.join(flags)}. Nothing was written.")
+    return Run(folder.path, folder.model, [], [])
+
+
+def _show_table(memory: MemoryModel, budgets: Budgets) -> None:
+    stages = memory.stages(budgets)
     names = dict.fromkeys(name for items in stages.values() for name in items)
     columns = [items | {"total": sum(items.values())} for items in stages.values()]
     rows = []
@@ -57,59 +72,21 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
             rows.append([name, *cells])
     console.table(["GB", *stages], rows)
 
-    def fits(config: TrainConfig, machine: Machine) -> bool:
-        return sizing.peak(config, machine, needs_base) <= USABLE * machine.bytes
-
-    if not fits(config, machine):
-        fixes = {}
-        for kind, text, changed, other in _changes(config, machine):
-            if kind not in fixes and fits(changed, other):
-                fixes[kind] = text
-        advice = f"It would with {'; or '.join(fixes.values())}."
-        raise InputError(f"This run will not fit. {advice if fixes else 'Use a smaller --model.'}")
-    logger.info("It fits. Nothing was written.")
-    return Run(folder.path, folder.model, [], [])
-
 
 def _machine(config: TrainConfig, hardware: Hardware) -> Machine:
     """Return the hardware to plan for.
 
-    `--plan.memory-gb` describes other hardware, which is assumed to be GPUs with bf16.
+    `--plan.memory-gb` describes other hardware, which is assumed to be GPUs with bf16, on a host
+    with all the memory that offloading needs.
     """
-    plan = config.plan
-    if gpu := hardware.cuda:
-        count, size = torch.cuda.device_count(), torch.cuda.mem_get_info()[1]
-    else:
-        count, size = 1, psutil.virtual_memory().total // (plan.ranks or 1)
-    if plan.memory_gb and config.device != "cpu":
-        gpu = True
-        hardware = Hardware(hardware.device, DTYPES.get(config.precision, torch.bfloat16))
-    size = int(1e9 * plan.memory_gb) if plan.memory_gb else size
-    return Machine(plan.ranks or count, size, gpu, hardware.dtype.itemsize)
-
-
-def _changes(config: TrainConfig, machine: Machine) -> Iterator[tuple[str, str, Any, Machine]]:
-    """Yield changes that may make the run fit, as (kind, flags, settings, machine).
-
-    Within each kind, the smallest change comes first.
-    """
-
-    def changed(table: str, **values: Any) -> TrainConfig:
-        inner = {table: getattr(config, table).model_copy(update=values)} if table else values
-        return config.model_copy(update=inner)
-
-    for name in "token_budget", "cache_tokens":
-        yield name, f"no --{name.replace('_', '-')}", changed("", **{name: None}), machine
-    yield "kl", "--loss.kl 0", changed("loss", kl=0), machine
-    yield "offload", "--offload", changed("", offload=True), machine
-    yield "lora", "--lora.rank 16", changed("lora", rank=16), machine
-    if not machine.gpu:
-        return
-    for size in (size for size in (1, 2, 4, 8) if machine.ranks % size == 0):
-        for share in 0.5, 0.6, 0.7, 0.4, 0.3, 0.2:
-            vllm = changed("vllm", tensor_parallel=size, memory_share=share)
-            text = f"--sampler vllm --vllm.tensor-parallel {size} --vllm.memory-share {share}"
-            yield "vllm", text, vllm.model_copy(update={"sampler": "vllm"}), machine
-    for factor in 2, 4, 8, 16, 32:
-        count = factor * machine.ranks
-        yield "ranks", f"{count} ranks", config, machine._replace(ranks=count)
+    plan, machine = config.plan, this_machine(hardware)
+    ranks = plan.ranks or (torch.cuda.device_count() if hardware.cuda else 1)
+    if not plan.memory_gb:
+        host = machine.host_bytes / ranks
+        size, free = (
+            (machine.bytes, machine.free) if hardware.cuda else (host, machine.free / ranks)
+        )
+        return machine._replace(ranks=ranks, bytes=size, free=free, host_bytes=host)
+    size, gpu = 1e9 * plan.memory_gb, config.device != "cpu"
+    dtype = DTYPES.get(config.precision, torch.bfloat16) if gpu else hardware.dtype
+    return Machine(ranks, size, gpu, dtype.itemsize, size, math.inf)

@@ -76,6 +76,7 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
         if not (Path(name) / "config.json").is_file():
             refuse_shards(Path(name))
     eval_sets = evaluation_sets(config)
+    from outrider.models.out_of_memory import explaining_out_of_memory
     from outrider.rollouts.runtime import Runtime
     from outrider.runs.sources import evaluated_source
 
@@ -84,9 +85,8 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
         runtime = Runtime(config, source, [(s.dataset, s.params.max_new_tokens) for s in eval_sets])
-        with closing(runtime.rewards):
+        with explaining_out_of_memory(), closing(runtime):
             yield from _evaluate_model(config, folder, runtime, eval_sets, step)
-        del runtime  # Free its memory before the next model loads.
 
 
 def _evaluate_model(

@@ -117,12 +117,14 @@ class MemoryConfig(Settings):
 
     token_budget: PositiveInt | None = None
     """The maximum number of tokens in a micro-batch (verl's ppo_max_token_len_per_gpu). It affects
-    memory use, but not results. By default it is sized from free memory."""
+    memory use, but not results. By default it is sized from free memory, and it is lowered if it
+    does not fit."""
     recompute: bool | None = None
-    """Gradient checkpointing. By default it is on if micro-batches would otherwise be small."""
+    """Gradient checkpointing. By default it is on if micro-batches would otherwise be small, and it
+    is always on if the run would otherwise not fit."""
     offload: bool = False
     """CPU offloading: keep the optimiser state, the gradients and the fp32 weights in host
-    memory."""
+    memory. It is switched on if the run would otherwise not fit its GPU."""
 
 
 class ValidationConfig(EvalSampling):

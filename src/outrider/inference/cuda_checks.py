@@ -32,7 +32,9 @@ WINDOW = 40
 """Replaces a model's sliding window, so that the small inputs reach past it."""
 
 
-def with_working_kernels(hardware: Hardware, shapes: list[AttentionShape]) -> Hardware:
+def with_working_kernels(
+    hardware: Hardware, shapes: list[AttentionShape], experts: bool = False
+) -> Hardware:
     """Return the hardware with those fast pieces switched on that work for these layers."""
     if not hardware.cuda:
         return hardware
@@ -53,8 +55,21 @@ def with_working_kernels(hardware: Hardware, shapes: list[AttentionShape]) -> Ha
     flash = has_flash and works("Variable-length FlashAttention", _check_flash)
     triton = works("The Triton decoding kernel", _check_triton)
     # Stock attention reads the batch's longest length on the host, which a graph cannot do.
-    graphs = triton and works("CUDA graph capture", _check_graphs)
+    graphs = triton and (not experts or _can_capture_experts(hardware))
+    graphs = graphs and works("CUDA graph capture", _check_graphs)
     return replace(hardware, flash_attention=flash, triton=triton, cuda_graphs=graphs)
+
+
+def _can_capture_experts(hardware: Hardware) -> bool:
+    """Return whether PyTorch has a grouped product that does not wait for the device.
+
+    Without one, a capture makes transformers copy an expert's weights for each token that uses it,
+    which takes tens of gigabytes in a full batch.
+    """
+    major, _ = torch.cuda.get_device_capability(hardware.device)
+    if not (native := major in (9, 10) and hardware.dtype == torch.bfloat16):
+        logger.info("Experts decode without CUDA graphs, which need bf16 on an H100 or a B200.")
+    return native
 
 
 def _check_flash(hardware: Hardware, shape: AttentionShape) -> None:

@@ -6,6 +6,7 @@ Scheduling depends on counts alone, never on time, so a run repeats
 exactly.
 """
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
@@ -17,43 +18,67 @@ from outrider.inference.batch import RunningBatch, SequenceState
 from outrider.inference.kv_cache import KvCacheAllocator
 from outrider.inference.model_runner import DecodeStep, ModelRunner
 from outrider.inference.sampling import uniforms
+from outrider.models.memory import PREFILL_TOKENS
 from outrider.models.policy import Policy
 from outrider.models.prefix_tree import pack
 from outrider.types import Completion, Ints, Metrics
+
+logger = logging.getLogger(__name__)
 
 HEADROOM = 256
 """A sequence is admitted only if the cache has room for every running one to grow by this much."""
 REFILL_SHARE = 8
 """Admission waits until 1 / REFILL_SHARE of the batch slots are free, so prefills are batched."""
-PREFILL_TOKENS = {True: 8192, False: 1024}
-"""The tokens of one prefill pass, keyed by whether the device is a GPU."""
 
 
 class FastSampler:
-    """The built-in `Sampler`, for models on the fast path."""
+    """The built-in `Sampler`, for models on the fast path.
 
-    def __init__(self) -> None:
+    If memory runs out, it halves its batch and its cache, the latter down to `least_cache_tokens`,
+    and starts the unfinished jobs again. Their seeds give them the same tokens.
+    """
+
+    def __init__(self, resident: bool = False, least_cache_tokens: int | None = None) -> None:
         self.engine: Engine | None = None
-        self.resident = False
-        """Whether `sleep` keeps the weights, the KV cache and the CUDA graphs for the next step."""
+        self.resident, self.least_cache_tokens = resident, least_cache_tokens
+        """With `resident`, `sleep` keeps the weights, the KV cache and the CUDA graphs."""
+        self.lowered_limits: tuple[int, int] | None = None
+        """The cache tokens and the concurrent rollouts, if running out of memory has set them."""
         self._runner: ModelRunner | None = None
         self._runner_sizes = 0, 0
 
     def update_weights(self, policy: Policy, settings: SamplerSettings) -> None:
         """Start an engine on the policy's current weights."""
         self.sleep()
-        sizes = settings.cache_tokens, settings.concurrent_rollouts
+        sizes = self.lowered_limits or (settings.cache_tokens, settings.concurrent_rollouts)
         if self._runner and self._runner.policy is policy and sizes == self._runner_sizes:
             self._runner.weights.reload()
         else:
             self.close()
             self._runner, self._runner_sizes = ModelRunner(policy, *sizes), sizes
         self._runner.compile(settings.params)
-        self.engine = Engine(self._runner, settings)
+        self._start_engine(settings)
 
     def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        assert self.engine
-        return self.engine.generate(queue)
+        while True:
+            assert self.engine and self._runner
+            try:
+                return (yield from self.engine.generate(queue))
+            except torch.OutOfMemoryError:
+                cache, rollouts = self._runner_sizes
+                least_cache = min(cache, self.least_cache_tokens or cache)
+                sizes = max(cache // 2, least_cache), max(rollouts // 2, 1)
+                if sizes == self._runner_sizes:
+                    raise
+            logger.warning(
+                f"The sampler ran out of memory. Going on with --cache-tokens {sizes[0]} "
+                f"--concurrent-rollouts {sizes[1]}."
+            )
+            queue.extendleft(reversed(self.engine.unfinished))
+            self.lowered_limits = self._runner_sizes = sizes
+            # The weights stay, since gathering them again would need the other ranks.
+            self._runner.resize(*sizes)
+            self._start_engine(self.engine.settings)
 
     def sleep(self) -> Metrics:
         metrics = self.engine.metrics() if self.engine else {}
@@ -70,6 +95,12 @@ class FastSampler:
             # Otherwise the learner's lasting tensors would reuse the cache's blocks and pin them.
             torch.cuda.empty_cache()
 
+    def _start_engine(self, settings: SamplerSettings) -> None:
+        assert self._runner
+        cache, rollouts = self._runner_sizes
+        limited = settings._replace(cache_tokens=cache, concurrent_rollouts=rollouts)
+        self.engine = Engine(self._runner, limited)
+
 
 class Engine:
     """The scheduler and decoding loop for one set of weights. A weight sync builds a new engine."""
@@ -80,7 +111,8 @@ class Engine:
         self.batch = RunningBatch(settings.concurrent_rollouts, settings.params.max_new_tokens)
         self.allocator = KvCacheAllocator(settings.cache_tokens)
         self.waiting: deque[SequenceState] = deque()
-        self.done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
+        self.unfinished: dict[Job, dict[int, Completion]] = {}
+        """The jobs that have left the queue, each with the completions that it has so far."""
         self.prefix_cache: dict[bytes, Ints] = {}
         """The cache slots of recent prompts, oldest first, kept for a method's next round."""
         self.running_per_step: list[int] = []
@@ -93,10 +125,10 @@ class Engine:
                 self._admit(queue)
             self._make_room()
             for sequence in self._step():
-                done = self.done[sequence.job]
+                done = self.unfinished[sequence.job]
                 done[sequence.number] = sequence.completion
                 if len(done) == len(sequence.job.seeds):
-                    del self.done[sequence.job]
+                    del self.unfinished[sequence.job]
                     yield sequence.job, [done[number] for number in range(len(done))]
 
     def metrics(self) -> Metrics:
@@ -117,6 +149,7 @@ class Engine:
         while admitted < len(self.batch.free_slots) and (self.waiting or queue):
             if not self.waiting:
                 job = queue.popleft()
+                self.unfinished[job] = {}
                 self.waiting.extend(SequenceState(job, number) for number in range(len(job.seeds)))
             tokens = self.waiting[0].tokens
             key = _key(tokens)

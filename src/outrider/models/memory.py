@@ -1,120 +1,310 @@
-"""Memory estimates. Runs size their budgets by them, and --dry-run predicts with them."""
+"""How many bytes a run takes on one device. Runs are sized by this, and --dry-run prints it.
+
+The counts follow the tensors of eager code. `benchmarks/memory.py` compares them with a simulation.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
-from outrider import distributed
-from outrider.models.policy import Policy
+from outrider.config.engine import RunConfig
+from outrider.config.training import TrainConfig
+from outrider.models.shape import LayerShape, Matrix, ModelShape
 
-CPU_CACHE_BYTES = 4 << 30
-CPU_MICRO_BATCH_BYTES = 1 << 30
-"""The cap on a CPU's activations, unless the fp32 weights are larger, which then are the cap.
-
-A CPU gains little from larger batches, so it gets less memory than is free.
-"""
+PREFILL_TOKENS = {True: 8192, False: 1024}
+"""The tokens of one prefill pass. This and the next two are keyed by whether it runs on a GPU."""
 LOGIT_BYTES = {True: 1 << 30, False: 192 << 20}
-"""The size of one chunk of logits, keyed by whether the device is a GPU."""
-MOST_MICRO_BATCH_TOKENS = 32768
-LEAST_MICRO_BATCH_TOKENS = 512
-BUSY_GPU_TOKENS = 4096
-RUNTIME_BYTES = {True: 2e9, False: 0.7e9}
-"""Fixed overhead: on a GPU (True), its context and NCCL's buffers; on a CPU, Python and PyTorch."""
-LOGIT_COPIES = 3
+"""The size of one chunk of the learner's logits in fp32."""
+RUNTIME_BYTES = {True: 1e9, False: 0.7e9}
+"""A GPU's context and kernels, or Python and PyTorch. NCCL's buffers take as much again."""
+LEAST_LOGIT_ROWS = 128
+FOUR_BIT_BYTES = 0.5 + 4 / 64
+"""A 4-bit weight, with an fp32 scale for every 64."""
+MERGING_BYTES = 24
+"""The fp32 and int32 copies of a number while a LoRA update is added to it and rounded."""
+TRUNCATION_BYTES = 24
+"""What top-p adds for each logit: a sorted copy, its indices, probabilities and their sums."""
+EXPERT_COPY_BYTES = 1e9
+"""On a GPU, transformers copies experts for each token if that is faster, up to about this size."""
+
+Items = dict[str, float]
 
 
-def key_value_shape(config: Any) -> tuple[int, int, int]:
-    """Return the number of layers, the number of key-value heads, and the head size."""
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
+def logit_rows(vocabulary: int, gpu: bool, token_budget: int) -> int:
+    """Return the number of tokens in one chunk of the learner's logits."""
+    return max(LEAST_LOGIT_ROWS, min(LOGIT_BYTES[gpu] // (4 * vocabulary), token_budget))
+
+
+class Machine(NamedTuple):
+    """The hardware of a run: its number of devices, and the memory of each."""
+
+    ranks: int
+    bytes: float
+    gpu: bool
+    width: int
+    """The size of one number in the compute dtype, in bytes."""
+    free: float
+    """The part of `bytes` that nothing else uses."""
+    host_bytes: float
+    """Each rank's share of the host's memory, which offloading uses."""
+
+
+class Budgets(NamedTuple):
+    """The settings that trade speed for memory, and change no result beyond rounding."""
+
+    cache_tokens: int
+    concurrent_rollouts: int
+    token_budget: int = 0
+    recompute: bool = False
+    offload: bool = False
+    resident: bool = False
+    """Whether the sampler keeps its weights, cache and CUDA graphs while the learner runs."""
 
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """How many bytes each part of a run takes on one device."""
+    """The bytes of each part of a training run or an evaluation, when every budget is used up."""
 
-    config: Any
-    """The model's text config."""
-    parameters: int
-    trained_bytes: int
-    """The size of the trainable weights, summed over all ranks."""
-    lora: bool
-    width: int
-    """The bytes per number in the compute dtype."""
-    gpu: bool
-    ranks: int
-    offload: bool
+    shape: ModelShape
+    config: RunConfig
+    machine: Machine
+    longest_prompt: int
+    longest: int
+    """The most tokens in a prompt and its response."""
+    needs_base: bool = False
+    """Whether the method computes embeddings with the frozen base model."""
+    four_bit: bool = False
+    fast: bool = True
 
-    @classmethod
-    def of(cls, policy: Policy) -> "MemoryModel":
-        """Build the memory model of a loaded policy."""
-        return cls(
-            policy.model.config.get_text_config(),
-            policy.model.num_parameters(),
-            sum(p.numel() * p.dtype.itemsize for p in policy.trainable().values()),
-            bool(policy.adapters),
-            policy.hardware.dtype.itemsize,
-            policy.hardware.cuda,
-            distributed.world_size(),
-            policy.offloaded,
+    @property
+    def training(self) -> TrainConfig | None:
+        """The settings, if they are those of a training run."""
+        return self.config if isinstance(self.config, TrainConfig) else None
+
+    def stages(self, budgets: Budgets) -> dict[str, Items]:
+        """Return the bytes of each item while sampling and, in training, while learning."""
+        stages = {"sampling": self.sampling(budgets)}
+        return stages | ({"learning": self.learning(budgets)} if self.training else {})
+
+    def peak(self, budgets: Budgets) -> float:
+        """Return the bytes of the larger stage."""
+        return max(sum(items.values()) for items in self.stages(budgets).values())
+
+    def sampling(self, budgets: Budgets) -> Items:
+        """Return the bytes of each item while the sampler runs."""
+        items = self._lasting(budgets) | self._sampler(budgets)
+        merging = MERGING_BYTES * max((m.numbers for m in self._adapted), default=0)
+        if self.config.sampler == "vllm":
+            return items | {"activations": merging}
+        tokens = max(PREFILL_TOKENS[self.machine.gpu], self._oversized)
+        prefill = (tokens if self.fast else budgets.cache_tokens) * self._prefill_per_token
+        return items | {"activations": max(merging, prefill, self._decoding(budgets))}
+
+    def learning(self, budgets: Budgets) -> Items:
+        """Return the bytes of each item while the learner runs."""
+        assert self.training
+        shape, width, gpu = self.shape, self.machine.width, self.machine.gpu
+        rows = logit_rows(shape.vocabulary, gpu, budgets.token_budget)
+        buffer, head = width * rows * shape.vocabulary, shape.vocabulary * shape.hidden
+        copies = 8 + 8 * bool(self.training.loss.entropy)
+        copies += TRUNCATION_BYTES * _truncates(self.training.sampling.model_dump())
+        at_head = max(copies * rows * shape.vocabulary * gpu, 0 if self._lora else width * head)
+        # An embedding's gradient is made whole before it is added, when the activations are gone.
+        activations = 0.0 if self._lora else 4 * shape.largest_embedding
+        tokens = budgets.token_budget if self.fast else rows
+        # A micro-batch that exceeds the budget is always checkpointed.
+        for count, recompute in (tokens, budgets.recompute), (self._oversized, True):
+            passing = max(at_head, count * self._backward_per_token(recompute))
+            passing += 0 if self.fast else 3 * width * count * shape.vocabulary
+            activations = max(activations, count * self.kept_per_token(recompute) + passing)
+        return {
+            **self._lasting(budgets),
+            **(self._sampler(budgets) if budgets.resident else {}),
+            "gradients": self._shard(self._trained_bytes, budgets),
+            "weights in use": self._weights_in_use(budgets),
+            "activations": activations + buffer,
+        }
+
+    def offloaded(self) -> float:
+        """Return the bytes that a rank keeps in the host's memory with --offload."""
+        return (4 * self._trained_bytes + self._frozen_bytes) / self.machine.ranks
+
+    def sampler_needs(self, budgets: Budgets) -> Items:
+        """Return the bytes of the sampler's weights, KV cache and recurrent states."""
+        width, team, rows = self.machine.width, self.config.team, budgets.concurrent_rollouts
+        states = sum(width * x.window_state + 4 * x.recurrent_state for x in self.shape.layers)
+        return {
+            "sampler's weights": self._sampler_numbers(budgets) * width / team,
+            "cache": budgets.cache_tokens * self.shape.cache_numbers * width / team,
+            "recurrent states": (rows + 1) * states / team,
+        }
+
+    def kept_per_token(self, recompute: bool) -> float:
+        """Return the bytes of a token that are kept for the backward pass."""
+        shape, width = self.shape, self.machine.width
+        flash = self.machine.gpu and width == 2 and not shape.capped_attention
+        outside = 16 * shape.hidden + (0 if flash else width * self.longest)  # the tiles' masks
+        if recompute:
+            return outside + len(shape.layers) * shape.hidden * (width if self._lora else 4)
+        return outside + sum(self._kept_by_layers)
+
+    def _lasting(self, budgets: Budgets) -> Items:
+        nccl = self.machine.gpu and (self.machine.ranks > 1 or budgets.offload)
+        return {
+            "runtime": RUNTIME_BYTES[self.machine.gpu] * (2 if nccl else 1),
+            "trained weights and moments": 3 * self._shard(self._trained_bytes, budgets),
+            "frozen weights": self._shard(self._frozen_bytes, budgets),
+        }
+
+    def _sampler(self, budgets: Budgets) -> Items:
+        items = self.sampler_needs(budgets)
+        if not self.machine.gpu:
+            return items
+        if self.config.sampler == "vllm":
+            granted = self.config.vllm.memory_share * self.machine.bytes
+            return items | {"vLLM's further cache": max(0, granted - sum(items.values()))}
+        return items | {"CUDA graphs": self._decoding(budgets) * self.fast}
+
+    def _shard(self, total: float, budgets: Budgets) -> float:
+        """Return one device's share of bytes that training shards over ranks, or offloads."""
+        if not self.training:
+            return total
+        return 0 if budgets.offload and self.machine.gpu else total / self.machine.ranks
+
+    def _sharded(self, budgets: Budgets) -> bool:
+        return bool(self.training) and (self.machine.ranks > 1 or budgets.offload)
+
+    @property
+    def _lora(self) -> int:
+        return self.training.lora.rank if self.training else 0
+
+    @property
+    def _oversized(self) -> int:
+        """The most tokens of a prefix tree that no budget can split."""
+        return max(self.longest, 2 * self.longest_prompt)
+
+    @cached_property
+    def _adapted(self) -> list[Matrix]:
+        if not (self.training and self._lora):
+            return []
+        linear = [matrix for matrix in self.shape.matrices if not matrix.experts]
+        endings = tuple(f".{target}" for target in self.training.lora.targets)
+        return [m for m in linear if f".{m.name}".endswith(endings)] or linear
+
+    @cached_property
+    def _trained_bytes(self) -> int:
+        numbers = self._lora * sum(m.inputs + m.outputs for m in self._adapted)
+        full = self.training and not self._lora
+        return max(4, self.machine.width) * (self.shape.parameters if full else numbers)
+
+    @cached_property
+    def _frozen_bytes(self) -> float:
+        shape, width, config = self.shape, self.machine.width, self.training
+        base = float(width * shape.parameters)
+        if self.four_bit:
+            linear = sum(m.numbers for m in shape.matrices if not m.experts)
+            base -= (width - FOUR_BIT_BYTES) * linear
+        if not config:
+            return base
+        keeps_base = self._lora or self.needs_base or (config.loss.kl and not config.reference)
+        return base * (bool(keeps_base) + bool(config.reference))
+
+    @cached_property
+    def _layer_numbers(self) -> int:
+        return sum(matrix.numbers for matrix in self.shape.matrices)
+
+    def _sampler_numbers(self, budgets: Budgets) -> int:
+        """Return the number of weights that the sampler does not share with the policy."""
+        shape, gpu = self.shape, self.machine.gpu
+        if self.config.sampler == "vllm" or self._sharded(budgets):
+            return shape.parameters
+        if gpu and (self.four_bit or not self.training):
+            return 0
+        return self._layer_numbers + (0 if gpu and self._lora else shape.vocabulary * shape.hidden)
+
+    def _weights_in_use(self, budgets: Budgets) -> float:
+        shape, width = self.shape, self.machine.width
+        if self._sharded(budgets):
+            # FSDP holds two layers and what is outside the layers unsharded, with their gradients.
+            largest = max(sum(m.numbers for m in layer.matrices) for layer in shape.layers)
+            numbers = shape.parameters - self._layer_numbers + 2 * largest
+            return numbers * (width if self._lora else 2 * width + 4)
+        copied = self._layer_numbers + shape.vocabulary * shape.hidden
+        return width * copied if width < 4 and not self._lora else 0
+
+    def _decoding(self, budgets: Budgets) -> float:
+        """Return the bytes of a decoding step's logits, or of its copies of states or experts."""
+        per_logit = self.machine.width + 12 + TRUNCATION_BYTES * self._any_truncation
+        per_logit += 8 * bool(self.shape.vocabulary % 128)  # which `draw` has to pad
+        states = 4 * 4 * max(layer.recurrent_state for layer in self.shape.layers)
+        rows, width = budgets.concurrent_rollouts, self.machine.width
+        copies = (rows * m.uses * m.inputs * m.outputs for m in self.shape.matrices if m.experts)
+        experts = min(width * max(copies, default=0), EXPERT_COPY_BYTES) * self.machine.gpu
+        return max(rows * per_logit * self.shape.vocabulary, rows * states, experts)
+
+    @cached_property
+    def _any_truncation(self) -> bool:
+        names = {f"{stage}{name}" for stage in ("", "eval_") for name in _SAMPLING}
+        return _truncates(self.config.model_dump(include={*names, "sets"}))
+
+    @cached_property
+    def _kept_by_layers(self) -> list[float]:
+        return list(map(self._kept_by, self.shape.layers))
+
+    def _kept_by(self, layer: LayerShape) -> float:
+        width, hidden, inner = self.machine.width, self.shape.hidden, _inner(layer)
+        # Each product keeps its input, and attention and the activation function keep its output.
+        numbers = sum(m.uses * (m.inputs + m.outputs) for m in layer.matrices) - 2 * hidden
+        numbers += sum(m.uses * hidden for m in layer.matrices if m.experts) + 6 * layer.channels
+        numbers += -inner if self.shape.silu else inner  # SiLU and its product are computed again
+        if self._lora:
+            numbers -= 3 * hidden  # products that read one norm's output share it
+        elif width >= 4:
+            numbers -= 5 * hidden  # without a cast, the norms' outputs are computed again too
+        norms = 4 * layer.norms + (4 if self._lora else 4 + width) * layer.head_norms
+        return width * (numbers + self._lora * len(layer.matrices)) + norms + _states(layer)
+
+    def _backward_per_token(self, recompute: bool) -> float:
+        """Return the bytes of a token that exist only during one layer's backward pass."""
+        return self._passing_per_token + recompute * max(self._kept_by_layers)
+
+    @cached_property
+    def _passing_per_token(self) -> float:
+        width, hidden = self.machine.width, self.shape.hidden
+        return 12 * hidden + max(
+            width * max(3 * _inner(x), 8 * x.queries + 16 * x.keys) + 64 * x.channels
+            for x in self.shape.layers
         )
 
-    def shard(self, total: int) -> int:
-        """Return one device's share of `total` bytes that are sharded over ranks, or offloaded."""
-        return 0 if self.offload and self.gpu else total // self.ranks
-
-    @property
-    def weight_copy(self) -> int:
-        """The bytes of one unsharded copy of the weights, in the compute dtype."""
-        return self.parameters * self.width
-
-    @property
-    def cache_per_token(self) -> int:
-        """The bytes of KV cache per token. A CPU keeps the cache in fp32."""
-        layers, heads, size = key_value_shape(self.config)
-        return 2 * layers * heads * size * (self.width if self.gpu else 4)
-
-    @property
-    def logit_rows(self) -> int:
-        """The number of tokens in one chunk of logits."""
-        return max(128, LOGIT_BYTES[self.gpu] // (4 * self.config.vocab_size))
-
-    def activations_per_token(self, recompute: bool) -> int:
-        """Return the bytes per token that are kept for the backward pass.
-
-        `recompute` says whether gradient checkpointing is on.
-        """
-        hidden, layers, width = self.config.hidden_size, self.config.num_hidden_layers, self.width
-        inner = getattr(self.config, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * hidden
-        kept = 8 * hidden + width * (6 * hidden + 2 * inner)  # fp32 residuals, attention and MLP
-        if width < 4:
-            kept += 5 * width * hidden  # each projection's own cast of its input
-        if self.lora:
-            kept += width * (6 * hidden + inner)
-        return 4 * hidden * layers + 2 * kept if recompute else kept * layers
-
-    def cache_tokens(self, free: int) -> int:
-        """Return how many tokens of KV cache fit, given `free` bytes after loading the weights."""
-        spare = max(0, free - 2 * self.shard(self.trained_bytes) - self.weight_copy)
-        budget = 0.75 * spare if self.gpu else min(spare // 2, CPU_CACHE_BYTES)
-        return int(budget // self.cache_per_token)
-
-    def micro_batch_tokens(self, free: int, recompute: bool) -> int:
-        """Return how many tokens fit in a micro-batch beside the gradients and AdamW's moments."""
-        # FSDP holds only the embeddings and two layers unsharded, with their gradients.
-        in_use = self.weight_copy // (4 if self.ranks > 1 or self.offload else 1)
-        budget = (free - 3 * self.shard(self.trained_bytes) - in_use) // 2
-        if not self.gpu:
-            budget = min(budget, max(CPU_MICRO_BATCH_BYTES, 4 * self.parameters))
-        tokens = budget // self.activations_per_token(recompute)
-        return min(max(tokens, LEAST_MICRO_BATCH_TOKENS), MOST_MICRO_BATCH_TOKENS)
-
-    def should_recompute(self, free: int) -> bool:
-        """Return whether gradient checkpointing pays, since a GPU idles on small micro-batches."""
-        return self.gpu and self.micro_batch_tokens(free, recompute=False) < BUSY_GPU_TOKENS
+    @cached_property
+    def _prefill_per_token(self) -> float:
+        width, hidden = self.machine.width, self.shape.hidden
+        return 16 * hidden + max(
+            width * max(4 * _inner(x), 6 * x.queries + 12 * x.keys) + 32 * x.channels
+            for x in self.shape.layers
+        )
 
 
-def least_free_bytes(policy: Policy) -> int:
-    """Return the free memory of the rank that has least. Every rank must call it."""
-    return min(distributed.gather(policy.hardware.free_bytes()))
+_SAMPLING = "temperature", "top_p", "top_k"
+
+
+def _truncates(settings: dict[str, object]) -> bool:
+    """Return whether any of these settings, or of their tables, leaves tokens out of sampling."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and _truncates(value):
+            return True
+        neutral = {"top_p": (None, 1), "top_k": (None, 0)}.get(name.removeprefix("eval_"))
+        if (neutral and value not in neutral) or (name.endswith("temperature") and value == 0):
+            return True
+    return False
+
+
+def _inner(layer: LayerShape) -> int:
+    """Return the width of a token inside the layer's MLP, or inside all of its experts."""
+    widths = (m.uses * m.inputs for m in layer.matrices if m.experts)
+    return min(widths, default=0) or max((m.inputs for m in layer.matrices), default=0)
+
+
+def _states(layer: LayerShape) -> float:
+    """Return a token's share of its sequence's recurrent state, if that has 128 tokens."""
+    return 4 * layer.recurrent_state / 128

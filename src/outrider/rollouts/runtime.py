@@ -1,13 +1,17 @@
 """The runtime: a model, its tokenised problems and its rewards, ready to produce rollouts."""
 
+import gc
 import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import torch
 
 from outrider import distributed
 from outrider.config.engine import RunConfig
@@ -22,10 +26,13 @@ from outrider.inference.cuda_checks import with_working_kernels
 from outrider.inference.engine import FastSampler
 from outrider.inference.generate import PlainSampler
 from outrider.inference.stop_strings import StopStrings, before_stop
+from outrider.models.budgets import choose_budgets, savings, this_machine
 from outrider.models.compiler import compiling_pays
 from outrider.models.hardware import choose_hardware
-from outrider.models.memory import MemoryModel, least_free_bytes
+from outrider.models.loading import weightless
+from outrider.models.memory import Budgets, Machine, MemoryModel
 from outrider.models.policy import Policy
+from outrider.models.shape import ModelShape
 from outrider.models.source import ModelSource
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt
@@ -45,10 +52,11 @@ class Runtime:
     """The model, problems, rewards and sampler that training and evaluation both need.
 
     The constructor checks its inputs without loading weights, so that errors show early.
-    `load_policy` then loads them.
+    `load_policy` then sizes the run and loads them, and `close` frees them.
     """
 
     sampler: Sampler
+    budgets: Budgets
     room: int
     """The longest sequence, prompt and response together, that the sampler can hold."""
 
@@ -69,31 +77,69 @@ class Runtime:
                 f"--cache-tokens {config.cache_tokens} cannot hold one rollout of the longest "
                 f"prompt, which takes {self.longest} tokens."
             )
+        self.loaded: list[Policy] = []
+        """The models whose memory `close` frees."""
         self.rewards = Rewards.for_examples(config, [x for each, _ in datasets for x in each.items])
         for dataset, _ in datasets:
             for note in dataset.notes():
                 logger.warning(note)
 
-    def load_policy(self, **training: Any) -> Policy:
-        """Load the model, with the keywords of `Policy.load`, and make a sampler for it."""
+    def memory_model(self, machine: Machine, needs_base: bool = False) -> MemoryModel:
+        """Return the model of this run's memory on a machine. It loads no weights."""
+        return MemoryModel(
+            ModelShape.of(weightless(self.source)),
+            self.config,
+            machine,
+            max(problems.longest for problems in self.problem_sets),
+            self.longest,
+            needs_base,
+            self.source.four_bit,
+            self.config.fast_path,
+        )
+
+    def load_policy(self, needs_base: bool = False, **training: Any) -> Policy:
+        """Size the run, load the model with the keywords of `Policy.load`, and make its sampler.
+
+        `needs_base` says whether the method will load the frozen base model too.
+        """
         config, source = self.config, self.source
+        memory = self.memory_model(this_machine(self.hardware), needs_base)
+        self.budgets = choose_budgets(memory)
+        if training:
+            offload = self.budgets.offload
+            training |= {"offload": offload, "sharded": offload or distributed.world_size() > 1}
         obstacle, limit = None if config.fast_path else "--no-fast-path", source.packed_length_limit
         if limit and limit < self.longest:
             obstacle = f"its rotary embedding depends on the batch beyond {limit:,} tokens"
-        policy = Policy.load(source, self.hardware, not obstacle, seed=config.seed, **training)
+        with self._process_group():
+            policy = Policy.load(source, self.hardware, not obstacle, seed=config.seed, **training)
+        self.loaded.append(policy)
+        if memory.fast and not policy.fast:  # which only the loaded model could show
+            as_loaded = config.model_copy(update={"offload": True} if policy.offloaded else {})
+            plain = choose_budgets(replace(memory, config=as_loaded, fast=False))
+            if plain.offload != policy.offloaded:
+                raise InputError(
+                    "This run will not fit on the plain path. It would with --offload."
+                )
+            self.budgets = plain
+        if flags := savings(memory, self.budgets):
+            logger.info(f"To fit in memory, this run uses {', '.join(flags)}")
         if policy.fast_path:
             shapes = list(dict.fromkeys(policy.fast_path.attention))
-            policy.hardware = with_working_kernels(self.hardware, shapes)
+            experts = any(matrix.experts for matrix in memory.shape.matrices)
+            policy.hardware = with_working_kernels(self.hardware, shapes, experts)
         self.compile = self._compiling_pays(policy) if config.compile is None else config.compile
         policy.compiler.enabled = self.compile and policy.fast
-        self.room = self.cache_tokens = config.cache_tokens or self._fitting_cache(policy)
+        self.room = self.budgets.cache_tokens
         if config.sampler == "vllm":
             from outrider.inference.vllm import VllmSampler
 
             self.room = self.longest + (METHOD_PROMPT_TOKENS if training else 0)
             self.sampler = VllmSampler(policy, config.vllm, self.room, config.concurrent_rollouts)
+        elif policy.fast:
+            self.sampler = FastSampler(self.budgets.resident, self.longest + METHOD_PROMPT_TOKENS)
         else:
-            self.sampler = FastSampler() if policy.fast else PlainSampler()
+            self.sampler = PlainSampler()
         if limit and policy.fast:
             self.room = min(self.room, limit)
         obstacle = obstacle or policy.obstacle
@@ -104,15 +150,43 @@ class Runtime:
 
     def choices(self) -> dict[str, Any]:
         """Return the values chosen for the settings that depend on the hardware or the Hub."""
-        precision, revision = self.hardware.precision, self.source.revision
-        sized = {"cache_tokens": self.cache_tokens, "compile": self.compile}
-        return {"precision": precision, "revision": revision, **sized}
+        chosen = {"precision": self.hardware.precision, "revision": self.source.revision}
+        return chosen | {"compile": self.compile} | self.sampler_limits()
+
+    def sampler_limits(self) -> dict[str, int]:
+        """Return the least limits of any rank's sampler, which may have had to lower them."""
+        limits = self.budgets.cache_tokens, self.budgets.concurrent_rollouts
+        if isinstance(self.sampler, FastSampler):
+            limits = self.sampler.lowered_limits or limits
+        cache, rollouts = map(min, zip(*distributed.gather(limits), strict=True))
+        return {"cache_tokens": cache, "concurrent_rollouts": rollouts}
+
+    def release_sampler(self) -> None:
+        """Free what the sampler keeps between steps, now and from now on."""
+        if isinstance(self.sampler, FastSampler):
+            self.sampler.resident = False
+            self.sampler.close()
+
+    def close(self) -> None:
+        """End the reward workers, and free the memory of the sampler and of the loaded models.
+
+        A traceback or a user's object may still refer to a model, so its weights are emptied.
+        """
+        self.rewards.close()
+        if hasattr(self, "sampler"):
+            self.sampler.close()
+        hidden = any(policy.root or policy.source.four_bit for policy in self.loaded)
+        while self.loaded:
+            _empty(self.loaded.pop())
+        if hidden and self.hardware.cuda:
+            gc.collect()  # FSDP and bitsandbytes keep tensors of their own, in cycles
+        torch.cuda.empty_cache()
 
     def update_weights(self, policy: Policy, params: SamplingParams) -> None:
         """Give the sampler the policy's current weights, to sample with these settings."""
         self.stop = params.stop
         stops = StopStrings(params.stop, self.source.tokenizer) if params.stop else None
-        limits = self.cache_tokens, self.config.concurrent_rollouts
+        limits = self.budgets.cache_tokens, self.budgets.concurrent_rollouts
         settings = SamplerSettings(params, self.source.end_tokens, *limits, stops)
         self.sampler.update_weights(policy, settings)
 
@@ -154,9 +228,11 @@ class Runtime:
         flops = tokens * per_token / distributed.world_size()
         return compiling_pays(flops, tokens / at_once, self.hardware.cuda)
 
-    def _fitting_cache(self, policy: Policy) -> int:
-        fitting = MemoryModel.of(policy).cache_tokens(least_free_bytes(policy))
-        return max(self.longest, min(fitting, self.longest * self.config.concurrent_rollouts))
+    def _process_group(self) -> AbstractContextManager[None]:
+        """Return a context with a process group, which FSDP needs to offload in one process."""
+        if self.budgets.offload and distributed.group() is None:
+            return distributed.joined(self.config.device, self.config.rank_timeout, even_alone=True)
+        return nullcontext()
 
     def _tokenise(self, dataset: LoadedDataset, max_new_tokens: int) -> ProblemSet:
         config = self.config.model_copy(update={"max_new_tokens": max_new_tokens})
@@ -171,6 +247,14 @@ class Runtime:
                 f"{vocab_size:,} only."
             )
         return problems
+
+
+def _empty(policy: Policy) -> None:
+    policy.working.discard()
+    for weight in policy.parameters.values():
+        weight.grad = None
+        if not policy.root:
+            weight.data = weight.data.new_empty(0)
 
 
 def _check_sampler(config: RunConfig) -> None:

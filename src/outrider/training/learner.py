@@ -1,9 +1,11 @@
 """The learner, which updates the weights from a batch. It knows nothing of methods or rewards."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +15,8 @@ from outrider import distributed
 from outrider.algorithms.part import Part
 from outrider.config.training import TrainConfig
 from outrider.errors import Diverged
-from outrider.models.memory import MemoryModel
+from outrider.models.memory import LEAST_LOGIT_ROWS, logit_rows
+from outrider.models.out_of_memory import RankOutOfMemory
 from outrider.models.policy import Policy
 from outrider.models.reference import ReferenceModel
 from outrider.training.gradient_checkpointing import saving_memory
@@ -23,6 +26,9 @@ from outrider.training.micro_batches import MicroBatch, micro_batches
 from outrider.training.optimizer import Optimizer, learning_rate
 from outrider.types import Batch, Completion, Metrics, TrainingSample
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _TOKEN = np.zeros(1, np.int32)
 FILLER = TrainingSample(
     _TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN
@@ -53,8 +59,10 @@ class Learner:
         self.policy, self.config, self.objective = policy, config, objective
         self.optimizer = Optimizer(policy, config.optimizer)
         assert config.token_budget
-        self.token_budget = config.token_budget
-        self.logit_rows = MemoryModel.of(policy).logit_rows
+        self._set_budget(config.token_budget)
+        self.free_other_memory: Callable[[], None] = lambda: None
+        """Called when a pass has run out of memory, before it is tried again."""
+        self._pass_tokens = 0
         self.reference = reference or ReferenceModel(policy)
         self.passes, self.totals = 0, Counter[str]()
         self.weight_norm = self.optimizer.weight_norm()
@@ -92,7 +100,7 @@ class Learner:
                 fixed.reference = self.score(chain.from_iterable(minibatches), reference_policy)
         losses, norms = [], []
         for minibatch in minibatches * self.config.epochs:
-            losses.append(self.accumulate(minibatch, batch.divisor / len(splits), fixed))
+            losses.append(self._gradient(minibatch, batch.divisor / len(splits), fixed))
             self.policy.working.discard()
             norms.append(self.optimizer.step(lr))
         if any(np.isfinite(norms)):
@@ -132,14 +140,62 @@ class Learner:
     @torch.no_grad()
     def score(self, samples: Iterable[TrainingSample], policy: Policy | None = None) -> Logprobs:
         """Return each sample's token log-probs under `policy`, by default the one in training."""
+        return self._retrying(partial(self._score, list(samples), policy or self.policy))
+
+    def _score(self, samples: list[TrainingSample], policy: Policy) -> Logprobs:
         scores: Logprobs = {}
-        policy = policy or self.policy
         output = self._output_layer(policy)
-        for batch in self._micro_batches(list(samples)):
+        for batch in self._micro_batches(samples):
             with policy.working.in_place():
                 states = _forward(batch, policy, checkpointing=False)
                 scores |= batch.split(output.logprobs(states, batch))
         return scores
+
+    def _gradient(
+        self, samples: list[TrainingSample], normaliser: float, fixed: FixedLogprobs
+    ) -> float:
+        """Compute a mini-batch's gradient from zero, and return its loss."""
+        passes, old = self.passes, fixed.old
+
+        def attempt() -> float:
+            # A failed attempt may have added a part of a micro-batch, so nothing of it is kept.
+            self.optimizer.adam.zero_grad()
+            self.passes, fixed.old = passes, dict(old)
+            return self.accumulate(samples, normaliser, fixed)
+
+        return self._retrying(attempt)
+
+    def _retrying(self, work: Callable[[], T]) -> T:
+        """Return the result of `work`, with smaller micro-batches whenever memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                tokens = self._pass_tokens or self.token_budget
+                # No budget splits a single sequence, and chunks of logits have a least size.
+                if self.token_budget == 1 or self.token_budget < min(tokens, LEAST_LOGIT_ROWS):
+                    raise
+            self._set_budget(max(1, min(self.token_budget, tokens) // 2))
+            # Only here is the traceback gone, and with it the activations.
+            text = f"ran out of memory in a micro-batch of {tokens:,} tokens"
+            if distributed.world_size() > 1:
+                # The other ranks are waiting inside one of FSDP's collectives.
+                stored = f"--token-budget {self.token_budget} is now stored"
+                raise RankOutOfMemory(
+                    f"Rank {distributed.rank()} {text}. {stored}.", self.token_budget
+                )
+            logger.warning(f"The learner {text}. Going on with --token-budget {self.token_budget}.")
+            self.free_other_memory()
+            self.policy.working.discard()
+            for policy in self.policy, self.reference.frozen:
+                root: Any = policy and policy.root
+                if root:
+                    root.reset_iter_state()
+
+    def _set_budget(self, tokens: int) -> None:
+        vocabulary = self.policy.model.config.get_text_config().vocab_size
+        self.token_budget = tokens
+        self.logit_rows = logit_rows(vocabulary, self.policy.hardware.cuda, tokens)
 
     def _check_for_divergence(self, samples: list[TrainingSample], old: Logprobs) -> None:
         """Raise Diverged if the weights have exploded or made the step's own samples unlikely.
@@ -178,10 +234,12 @@ class Learner:
     def _micro_batches(self, samples: Sequence[TrainingSample]) -> Iterable[MicroBatch]:
         # The plain path holds a whole micro-batch's logits.
         budget = self.token_budget if self.policy.fast else min(self.token_budget, self.logit_rows)
-        return distributed.in_step(
+        for batch in distributed.in_step(
             micro_batches(samples, budget, self.policy.fast),
             lambda: next(micro_batches([FILLER], budget, self.policy.fast)),
-        )
+        ):
+            self._pass_tokens = batch.size
+            yield batch
 
     def _backward(
         self, batch: MicroBatch, output: OutputLayer, normaliser: float, fixed: FixedLogprobs

@@ -3,20 +3,24 @@
 import logging
 import math
 import shlex
+import tomllib
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
+
+import tomli_w
 
 from outrider import console, distributed
 from outrider.algorithms.reporting import suggestions
 from outrider.config.training import TrainConfig
 from outrider.config.values import flag
 from outrider.errors import Diverged, InputError
+from outrider.models.out_of_memory import RankOutOfMemory, explaining_out_of_memory
 from outrider.report.diagnostics import Diagnostics
 from outrider.runs.checkpoints import Progress
 from outrider.runs.folder import REFERENCE_STEP, STEP_FILE, RunFolder
 from outrider.runs.settings import plain_values
-from outrider.storage import shared_folder
+from outrider.storage import shared_folder, write_atomically
 from outrider.training.callbacks import Callback
 from outrider.training.interrupts import Interrupts
 from outrider.training.preparation import prepare
@@ -40,7 +44,11 @@ MOST_IDLE_STEPS = 3
 def run_training(config: TrainConfig, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
     """`outrider train`: start or resume the run in the folder, and show its results."""
     prepared = prepare(config)
-    with closing(prepared.runtime.rewards), closing(Resumption(config, folder, prepared)) as start:
+    with (
+        explaining_out_of_memory(),
+        closing(prepared.runtime),
+        closing(Resumption(config, folder, prepared)) as start,
+    ):
         validator = Validator(config, prepared, folder, start.inputs)
         done = _has_nothing_to_do(config, folder, start, validator)
         if done:
@@ -49,7 +57,8 @@ def run_training(config: TrainConfig, folder: RunFolder, callbacks: Sequence[Cal
                 f"--steps{' and --total-tokens' if config.total_tokens else ''}."
             )
         else:
-            TrainingRun(Trainer(config, folder, prepared, start), validator, callbacks).run()
+            with closing(Trainer(config, folder, prepared, start)) as trainer:
+                TrainingRun(trainer, validator, callbacks).run()
     show_results(folder)
     if not (done and distributed.once((folder.path / "report.html").exists)()):
         update_report(folder, announce=True)
@@ -108,6 +117,9 @@ class TrainingRun:
                 self._export()
             except Diverged as error:
                 raise Diverged(self._after_divergence(error)) from None
+            except RankOutOfMemory as error:
+                self._store_for_restart(error.token_budget)
+                raise InputError(f"{error} To go on: {self._resume_command()}") from None
             except BaseException as error:
                 self._save_after_error(error)
                 raise
@@ -138,6 +150,7 @@ class TrainingRun:
     def _finish_step(self, metrics: Metrics, groups: list[Group]) -> None:
         self._hold()
         self._count_idle_steps(metrics)
+        self._store_lowered_budgets()
         self.folder.record_step(metrics, groups[: self.config.log_groups])
         self.trainer.advance(metrics)
         self.can_save = True
@@ -151,6 +164,20 @@ class TrainingRun:
             logger.warning(warning)
         self.interrupts.release()
         self.stopping |= self._call("on_step", metrics, groups)
+
+    def _store_lowered_budgets(self) -> None:
+        if lowered := self.trainer.lowered_budgets():
+            old = self.config
+            self.config = self.trainer.config = old.model_copy(update=lowered)
+            rows = [{"setting": k, "from": getattr(old, k), "to": v} for k, v in lowered.items()]
+            self.folder.record_changes(self.step, rows)
+            self.folder.write_config(self.config)
+
+    def _store_for_restart(self, token_budget: int) -> None:
+        """Change the stored settings from this rank alone, as the others cannot be reached."""
+        stored = tomllib.loads(self.folder.config_file.read_text())
+        stored["token_budget"] = token_budget
+        write_atomically(self.folder.config_file, tomli_w.dumps(stored))
 
     @distributed.once
     def _call(self, event: str, *arguments: Any) -> bool:

@@ -5,14 +5,12 @@ import math
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from outrider import console, distributed
+from outrider import console
 from outrider.algorithms.context import MethodContext
 from outrider.algorithms.part import Step
 from outrider.config.training import TrainConfig
 from outrider.data.order import ProblemOrder
-from outrider.models.memory import MemoryModel, least_free_bytes
 from outrider.models.reference import ReferenceModel
 from outrider.rollouts.metrics import rollout_metrics
 from outrider.runs.folder import RunFolder
@@ -40,24 +38,23 @@ class Trainer:
         )
         if start.checkpoint:
             logger.info(f"Resuming after step {self.progress.step}")
+        needs_base = any(part.needs_base for part in self.method.parts.values())
         self.policy = self.runtime.load_policy(
-            train=True,
-            lora=config.lora,
-            checkpoint=start.checkpoint,
-            sharded=distributed.world_size() > 1 or config.offload,
-            offload=config.offload,
+            needs_base, train=True, lora=config.lora, checkpoint=start.checkpoint
         )
         self.reference = base = ReferenceModel(self.policy)
         if prepared.reference:
             self.reference = ReferenceModel(self.policy, prepared.reference)
-        # Both must be loaded before `_budgets` measures the free memory.
-        if any(part.needs_base for part in self.method.parts.values()):
-            base.load()
+        if needs_base:
+            self.runtime.loaded.append(base.load())
         if config.loss.kl or prepared.reference:
-            self.reference.load()
-        self.config = config.model_copy(update=self.runtime.choices() | self._budgets(config))
+            self.runtime.loaded.append(self.reference.load())
+        budgets = self.runtime.budgets
+        sized = {"token_budget": budgets.token_budget, "recompute": budgets.recompute}
+        self.config = config.model_copy(update=self.runtime.choices() | sized)
         """The settings as they are stored, with those that depend on the hardware filled in."""
         self.learner = Learner(self.policy, self.config, self.method.objective, self.reference)
+        self.learner.free_other_memory = self.runtime.release_sampler
         self.learner.compile()
         if start.checkpoint:
             self.learner.optimizer.load(start.checkpoint)
@@ -124,11 +121,14 @@ class Trainer:
         """Write a checkpoint and return it, unless this step has one already."""
         return self.start.checkpoints.save(self.progress, self.learner.optimizer.save)
 
-    def _budgets(self, config: TrainConfig) -> dict[str, Any]:
-        memory, free = MemoryModel.of(self.policy), least_free_bytes(self.policy)
-        recompute = memory.should_recompute(free) if config.recompute is None else config.recompute
-        budget = config.token_budget or memory.micro_batch_tokens(free, recompute)
-        return {"recompute": recompute, "token_budget": budget}
+    def lowered_budgets(self) -> dict[str, int]:
+        """Return the budgets that running out of memory has changed. Every rank must call it."""
+        budgets = self.runtime.sampler_limits() | {"token_budget": self.learner.token_budget}
+        return {name: now for name, now in budgets.items() if now != getattr(self.config, name)}
+
+    def close(self) -> None:
+        """Free the optimiser's moments. The runtime frees the models."""
+        self.learner.optimizer.adam.state.clear()
 
     def _fraction_done(self) -> float:
         of_tokens = self.progress.tokens / (self.config.total_tokens or math.inf)
