@@ -22,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; by default from the Hub")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
+    parser.add_argument("--slow-steps", type=int, help="fewer steps for TRL and `generate`")
     parser.add_argument("--outrider", type=json.loads, default={}, help="JSON for our settings")
     parser.add_argument(
         "--earlier-python", help="the interpreter of an earlier Outrider, to time too"
@@ -76,7 +77,10 @@ def main() -> None:
         if name == "reasoning" and arguments.vllm_python:
             rivals.append(("vllm", {"dtype": dtype} | arguments.vllm, arguments.vllm_python))
         for side, *how in rivals:
-            print(table_row(name, side, measure(side, *task, *how), ours), flush=True)
+            steps = arguments.steps if side == "vllm" else arguments.slow_steps or arguments.steps
+            own_rows = rows[: (1 + steps) * workload.prompts]
+            theirs = measure(side, arguments.model, workload, own_rows, *how)
+            print(table_row(name, side, theirs, ours), flush=True)
 
 
 if __name__ == "__main__":

@@ -147,4 +147,5 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Without "deterministic", Inductor would choose GPU kernels by timing them.
     # "force_pointwise_cat" lets it fuse a rotary embedding into one kernel.
     options: dict[str, Any] = {"deterministic": True, "force_pointwise_cat": True}
+    options["triton.mix_order_reduction"] = False  # it would tie a graph to a range of sizes
     return torch.compile(function, dynamic=True, options=options)

@@ -211,7 +211,7 @@ class Policy:
             if layer:
                 a, b = (self._unsharded(f"{layer}.lora_{x}.default.weight") for x in "AB")
                 update = lora_layers.lora_update(self.model.get_submodule(layer), a, b)
-                weight = rounded(weight + update, dtype)
+                weight = rounded(update.add_(weight), dtype)
             yield name, weight.to(dtype)
 
     def fingerprint(self) -> str:

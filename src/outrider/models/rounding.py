@@ -7,6 +7,7 @@ from torch import Tensor
 
 PERIOD = 65521
 """The period of the rounding thresholds. It is prime, so that it lines up with no row length."""
+CPU_PERIODS = 4
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -19,10 +20,14 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """
     if dtype != torch.bfloat16 or weight.dtype == dtype:
         return weight.to(dtype)
-    bits, thresholds = weight.float().flatten().view(torch.int32), _thresholds(weight.device)
-    bits = bits + thresholds.repeat(-(-len(bits) // PERIOD))[: len(bits)]
-    # bf16 is the upper half of fp32.
-    return (bits >> 16).to(torch.int16).view(torch.bfloat16).view(weight.shape)
+    bits = weight.float().flatten().view(torch.int32)
+    # A CPU works in parts that stay in its cache.
+    periods = CPU_PERIODS if bits.is_cpu else -(-len(bits) // PERIOD)
+    thresholds = _thresholds(weight.device).repeat(periods)
+    result = torch.empty_like(bits, dtype=torch.int16)
+    for part, upper in zip(bits.split(len(thresholds)), result.split(len(thresholds)), strict=True):
+        upper.copy_((part + thresholds[: len(part)]).bitwise_right_shift_(16))
+    return result.view(torch.bfloat16).view(weight.shape)  # bf16 is the upper half of fp32
 
 
 @cache

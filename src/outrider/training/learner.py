@@ -34,7 +34,9 @@ FILLER = TrainingSample(
     _TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN
 )
 """A sample of zero weight. A rank that is out of work runs it to keep up with the collectives."""
-WARM_UP_TOKENS = 203
+WARM_UP_TOKENS, WARM_UP_LENGTH = 2500, 101
+"""Compiling sees a micro-batch of a usual size, since Inductor's code for a sum holds either above
+4,096 terms or below, and other sizes run eagerly."""
 LARGEST_FALL, CHECKED_SAMPLES = 2.5, 8
 """A step has diverged if the log-probs of its own rollouts fall by more than LARGEST_FALL nats per
 token, in the median of about CHECKED_SAMPLES of them. A healthy step costs hundredths."""
@@ -69,9 +71,12 @@ class Learner:
 
     def compile(self) -> None:
         """Compile the passes that `update` will run, if the policy's compiler is enabled."""
-        tokens = np.arange(WARM_UP_TOKENS, dtype=np.int32) % 2
-        zeros = np.zeros(len(tokens))
-        samples = [TrainingSample(tokens[:3], Completion(tokens, zeros, zeros, True), 1.0)]
+        count = max(1, min(self.token_budget, WARM_UP_TOKENS) // WARM_UP_LENGTH)
+        zeros, random = np.zeros(WARM_UP_LENGTH), np.random.default_rng(0)
+        samples = [
+            TrainingSample(_TOKEN, Completion(tokens, zeros, zeros, True), 1.0)
+            for tokens in random.integers(0, 2, (count, WARM_UP_LENGTH), np.int32)
+        ]
 
         def work() -> None:
             self.accumulate(samples, 1, FixedLogprobs())
