@@ -258,7 +258,7 @@ class MemoryModel:
         numbers += sum(m.uses * hidden for m in layer.matrices if m.experts) + 6 * layer.channels
         numbers += -inner if self.shape.silu else inner  # SiLU and its product are computed again
         if self._lora:
-            numbers -= 3 * hidden  # products that read one norm's output share it
+            numbers -= 3 * hidden  # adapters that read one norm's output share it
         elif width >= 4:
             numbers -= 5 * hidden  # without a cast, the norms' outputs are computed again too
         norms = 4 * layer.norms + (4 if self._lora else 4 + width) * layer.head_norms
