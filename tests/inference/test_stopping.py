@@ -1,8 +1,10 @@
 """Where responses end: at the chat template's end of turn, and at stop strings."""
 
 import json
+from contextlib import suppress
 
 import pytest
+import repertoires
 import tiny
 
 import outrider
@@ -58,3 +60,19 @@ def test_a_stop_string_ends_rollouts_and_evaluations_and_is_hidden_from_rewards(
     evaluated = [each["text"] for row in rows for each in json.loads(row)["rollouts"]]
     assert evaluated and not set("7a") & set("".join(seen + evaluated))
     assert max(step["logprob_gap"] for step in run.metrics) < 1e-4
+
+
+def test_a_stop_string_also_ends_what_svs_and_psra_sample_for_themselves(train, tmp_path):
+    keep, seven = Keep(), tiny.VOCABULARY.index("7")
+    svs = {"prompt": "pose {solution}", "fenced": False, "screen": False, "least_successes": 1}
+    settings = {"stop": ["7"], "steps": 1, "group_size": 8, "max_new_tokens": 12}
+    train(method="svs", svs=svs, callbacks=[keep], **settings)
+    assert len(keep.rollouts) > 3 * 8 and any(seven in each.tokens for each in keep.rollouts)
+    assert not any(seven in each.tokens[:-1] for each in keep.rollouts)
+
+    psra = {"discovery": repertoires.DISCOVERY}
+    with suppress(outrider.InputError):  # a random model has no strategies to find
+        train("psra", method="psra", psra=psra, data=repertoires.PROBLEMS, **settings)
+    files = list((tmp_path / "psra").rglob("samples/*.json"))
+    rows = [row[0] for file in files for row in json.loads(file.read_text())["rows"]]
+    assert any(row[-1] == seven for row in rows) and not any(seven in row[:-1] for row in rows)

@@ -20,7 +20,9 @@ def of_towers(folder):
     return {n: w for n, w in weights.items() if "language_model" not in n and "lm_head" not in n}
 
 
-@pytest.mark.parametrize(("family", "rank"), [("gemma3", 0), ("qwen3_5", 0), ("mistral3", 2)])
+@pytest.mark.parametrize(
+    ("family", "rank"), [("gemma3", 0), ("gemma4", 2), ("qwen3_5", 0), ("mistral3", 2)]
+)
 def test_every_saved_model_is_whole_and_only_its_text_side_has_changed(
     train, tmp_path, family, rank
 ):

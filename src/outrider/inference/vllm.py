@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count, groupby
 from typing import Any
 
@@ -76,7 +77,8 @@ class VllmSampler:
             defaults["gpu_memory_utilization"] = config.memory_share
         torch.cuda.empty_cache()
         try:
-            self.llm: Any = vllm.LLM(policy.source.name, **defaults | config.options | required)
+            with _sparing_the_classes_of(policy.model):
+                self.llm: Any = vllm.LLM(policy.source.name, **defaults | config.options | required)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise _refusal(policy, _reason(error)) from error
         if self.can_sleep:
@@ -95,7 +97,7 @@ class VllmSampler:
         except (ValueError, KeyError) as error:
             raise _refusal(policy, f"it does not take its weights: {_reason(error)}") from error
         if not policy.hardware.cuda:
-            self.llm.apply_model(_repack_embeddings)
+            self.llm.apply_model(_repack_for_cpu)
         if self.can_sleep:
             torch.cuda.empty_cache()
             self.llm.wake_up()
@@ -193,11 +195,30 @@ def checkpoint_weights(policy: Policy) -> Iterator[tuple[str, torch.Tensor]]:
         yield from revert_weight_conversion(policy.skeleton, dict(weights)).items()
 
 
-def _repack_embeddings(model: Any) -> None:
-    """On a CPU, vLLM keeps a packed copy of the LM head, which a reload misses if it is tied."""
+@contextmanager
+def _sparing_the_classes_of(model: torch.nn.Module) -> Iterator[None]:
+    """Keep a model's classes usable outside vLLM.
+
+    vLLM runs some families with the classes of transformers, which it patches in place so that
+    they can only be built and called within its engine.
+    """
+    constructors: dict[Any, Any] = {type(m): type(m).__init__ for m in model.modules()}
+    try:
+        yield
+    finally:
+        for kind, constructor in constructors.items():
+            if kind.__init__ is not constructor:
+                kind.__init__, kind.do_not_compile = constructor, True
+
+
+def _repack_for_cpu(model: Any) -> None:
+    """Pack what vLLM's CPU kernels read in a layout of their own, and its reload leaves out."""
     for module in model.modules():
-        if hasattr(module, "num_embeddings") and hasattr(module, "cpu_linear"):
-            module.quant_method.process_weights_after_loading(module)
+        method: Any = getattr(module, "quant_method", None)
+        if hasattr(module, "num_embeddings") and hasattr(module, "cpu_linear"):  # a tied LM head
+            method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight") and getattr(method, "moe_kernel", None):  # experts
+            method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 @torch.no_grad()
