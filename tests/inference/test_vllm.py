@@ -65,7 +65,6 @@ def test_each_family_agrees_with_its_own_forward_pass_after_an_update(tmp_path, 
         for weight in policy.trainable().values():
             weight.data += 0.03 * torch.randn_like(weight)
         gaps.append(policies.largest_gap(policy.model, policies.sampled(policy, sampler)))
-    print("GAPS", family, gaps)
     assert max(gaps) < {"fp32": 1e-3, "bf16": 0.1}[precision]
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,7 +104,7 @@ class PlainSampler:
             batch.advance(places[~ended], tokens[~ended])
             running = running[~ended]
             places = np.arange(len(running))
-        columns = tokens_NT, logprobs_NT, entropies_NT
+        columns: list[Any] = [tokens_NT, logprobs_NT, entropies_NT]
         return [
             settings.ended(*(column[row, :length].copy() for column in columns))
             for row, length in enumerate(lengths_N)

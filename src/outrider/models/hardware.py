@@ -75,7 +75,7 @@ def choose_hardware(device: str, precision: str) -> Hardware:
         device, fast_bf16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         device, fast_bf16 = "cpu", torch.cpu._is_avx512_bf16_supported()
-        _keep_freed_memory()
+        keep_freed_memory()
     if precision == "fp64" and device == "cuda":
         raise InputError("--precision fp64 is for checks on the CPU. Add --device cpu.")
     default = torch.bfloat16 if fast_bf16 else torch.float32
@@ -102,11 +102,14 @@ def _why_no_cuda() -> str:
     return f"it finds no device. Check that the driver supports CUDA {torch.version.cuda}."
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning freed tensors to the kernel, as faulting them in again is slow."""
+def keep_freed_memory(largest: int = 32 << 20) -> None:
+    """Stop glibc from returning freed tensors to the kernel, as faulting them in again is slow.
+
+    This holds for tensors below `largest` bytes.
+    """
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
-        libc.mallopt(m_mmap_threshold, 32 << 20)
+        libc.mallopt(m_mmap_threshold, largest)
         libc.mallopt(m_mmap_threshold, 128 << 20)  # which glibc before 2.35 refuses

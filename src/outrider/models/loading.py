@@ -20,7 +20,7 @@ from outrider.models.architecture import (
     with_weights,
 )
 from outrider.models.folders import MERGED_FILE
-from outrider.models.hardware import CPU, Hardware
+from outrider.models.hardware import CPU, Hardware, keep_freed_memory
 from outrider.models.rounding import rounded
 from outrider.models.source import ModelSource
 from outrider.user_code.process import without_progress_bars
@@ -62,6 +62,9 @@ def read_model(
 
 def read_in_four_bits(source: ModelSource, hardware: Hardware, trained: Path | None) -> Loaded:
     """Read the model onto the device, quantising each layer on its way unless it is stored so."""
+    if not hardware.cuda:
+        # Each matrix passes through large temporaries, which would leave the heap full of holes.
+        keep_freed_memory(1 << 20)
     options: dict[str, Any] = {"device_map": {"": hardware.device}}
     if not source.stored_in_four_bits:
         options["quantization_config"] = four_bit.nf4_config(on_meta(source.config, trained))
