@@ -193,7 +193,8 @@ class Engine:
     def _step(self) -> list[SequenceState]:
         """Sample one token for every running sequence, and return the sequences that this ends."""
         batch, running = self.batch, self.batch.running
-        tokens, positions = batch.token[running], batch.position[running]
+        tokens: Ints = batch.token[running]
+        positions = batch.position[running]
         identity = running if self.runner.recurrent else batch.parent[running] << 32 | tokens
         _, leaders, rows = np.unique(identity, return_index=True, return_inverse=True)
         cache_slots = self.allocator.allocate(len(leaders))[rows]
