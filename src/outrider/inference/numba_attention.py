@@ -40,7 +40,7 @@ def numba_attention(
 
 def share_threads() -> None:
     """Let Numba's kernels use as many threads as PyTorch does."""
-    most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    most = numba.config.NUMBA_NUM_THREADS
     numba.set_num_threads(min(torch.get_num_threads(), most))
 
 

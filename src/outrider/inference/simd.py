@@ -101,7 +101,8 @@ def store_totals(_: Any, array: Any, index: Any, a: Any, b: Any, c: Any, e: Any)
             masks = (ir.VectorType(INTEGER, lanes)([i + by for i in low]) for by in (0, width // 2))
             return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
 
-        sums = halved(halved(*arguments[2:4], 16, 16), halved(*arguments[4:], 16, 16), 8, 16)
+        a, b, c, e = arguments[2:]
+        sums = halved(halved(a, b, 16, 16), halved(c, e, 16, 16), 8, 16)
         sums = halved(sums, sums, 4, 8)
         sums = halved(sums, sums, 2, 4)
         pointer = _pointer(context, builder, array, *arguments[:2])

@@ -58,13 +58,13 @@ class Compiler:
         if not self.enabled or name in self._warm:
             return
         from torch._dynamo import config
-        from torch.fx.experimental._config import patch
+        from torch.fx.experimental._config import patch  # type: ignore[attr-defined]
 
         limits = {"recompile_limit": MOST_GRAPHS, "accumulated_recompile_limit": MOST_GRAPHS}
         self._warming_up = True
         try:
             with (
-                config.patch(specialize_float=True, nested_graph_breaks=True, **limits),
+                config.patch(limits | {"specialize_float": True, "nested_graph_breaks": True}),
                 patch(use_duck_shape=False),
                 warnings.catch_warnings(action="ignore"),
                 console.activity("compiling"),

@@ -39,6 +39,8 @@ class TrialStore:
         runtime = context.runtime
         runtime.rewards.rule.needed_by = runtime.rewards.rule.needed_by or "Finding strategies"
         sampling = runtime.config.model_dump(include={"seed", "temperature", "max_new_tokens"})
+        if context.params.stop:
+            sampling["stop"] = context.params.stop
         self.sampled_by = fingerprints.of_data(context.base.fingerprint(), sampling)
 
     def sample(self, what: str, problems: Sequence[Problem], count: int) -> Trials:
@@ -93,7 +95,9 @@ class TrialStore:
     def _graded_again(self, problems: Sequence[Problem], rows: list[Any]) -> list[Any]:
         runtime, count, attempts = self.context.runtime, len(rows) // len(problems), []
         for index, (tokens, text, _) in enumerate(rows):
-            finished = tokens[-1] in runtime.source.end_tokens
+            written = runtime.source.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            stopped = any(string in written for string in self.context.params.stop)
+            finished = stopped or tokens[-1] in runtime.source.end_tokens
             completion = Completion(np.array(tokens), np.empty(0), np.empty(0), finished)
             attempts.append(Attempt(problems[index // count], completion, text))
         (batch,) = RolloutGenerator(runtime.rewards).grade([((), attempts, False)])
