@@ -179,3 +179,10 @@ def test_sampler_and_learner_agree_under_top_p_and_top_k(train, fast_path):
     run = train(top_p=0.8, top_k=20, temperature=0.8, fast_path=fast_path)
     assert all(step["logprob_gap"] < 1e-4 for step in run.metrics)
     assert run.metrics[0]["entropy"] < train("all", temperature=0.8).metrics[0]["entropy"] - 0.2
+
+
+@pytest.mark.parametrize("family", [name for name in tiny.FAST if name != "llama"])
+def test_every_family_trains_in_bf16_on_the_fast_path(train, model_of, family, capsys):
+    (step,) = train(model=model_of(family), precision="bf16", steps=1).metrics
+    assert "fast path" in capsys.readouterr().out
+    assert step["logprob_gap"] < 0.03 and step["grad_norm"] > 0

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import outrider
 from outrider import InputError
@@ -15,6 +15,7 @@ from outrider.cli.commands import COMMANDS
 from outrider.evaluation.counts import ProblemCounts
 from outrider.evaluation.evaluation import Evaluation
 from outrider.storage import read_rows, read_toml
+from outrider.study.inputs import StudyInputs
 from outrider.study.plan import read_plan
 from outrider.study.results import Outcome, Point, change_in_reach, standing
 from outrider.study.runner import JobRunner
@@ -277,3 +278,14 @@ def test_a_study_keeps_test_problems_and_secrets_out_and_notices_new_data(
     (tmp_path / "test.jsonl").write_text('{"question": "77"}')
     with pytest.raises(InputError, match=r"test.jsonl \(test\) has changed"):
         outrider.run_study(file, out=out)
+
+
+def test_a_study_notices_that_a_reward_model_has_changed(llama, tmp_path):
+    reward = tiny.save_reward_model(tmp_path / "reward")
+    (data := tmp_path / "data.jsonl").write_text('{"question": "1 + 1"}\n')
+    settings = {"model": llama, "data": str(data), "reward": reward}
+    before = StudyInputs().of(settings, [])
+    assert StudyInputs().of(settings, []) == before
+    weights = load_file(path := f"{reward}/model.safetensors")
+    save_file({name: 2 * weight for name, weight in weights.items()}, path, {"format": "pt"})
+    assert StudyInputs().of(settings, [])[reward] != before[reward]

@@ -11,6 +11,7 @@ from outrider.config.training import TrainConfig
 from outrider.config.values import Values
 from outrider.data.dataset import read_tables
 from outrider.errors import InputError
+from outrider.rewards.reward_model import ModelScorer, RewardModel, as_reward_model
 from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import load_object
 
@@ -38,6 +39,9 @@ class StudyInputs:
         for reference in (*config.reward, *config.method.split("+")):
             if ":" in reference:
                 found[reference] = self._once("code", reference, partial(_of_code, reference))
+        for reward in config.reward:
+            if model := as_reward_model(reward):
+                found[reward] = self._once("reward", reward, partial(_of_scorer, model, config))
         return found
 
     def _once(self, kind: str, name: str, work: Callable[[], str]) -> str | None:
@@ -52,6 +56,10 @@ def _of_model(name: str, config: TrainConfig) -> str:
     from outrider.models.source import inspect_model
 
     return inspect_model(name, config.revision if name == config.model else None).fingerprint()
+
+
+def _of_scorer(model: RewardModel, config: TrainConfig) -> str:
+    return ModelScorer(model, config).fingerprint
 
 
 def _of_source(source: Any, split: str, config: TrainConfig) -> str:
