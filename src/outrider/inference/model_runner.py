@@ -64,7 +64,6 @@ class ModelRunner:
         self.memory, self.spare_slot = ModelMemory(cache_slots + 1, batch_slots + 1), batch_slots
         self.graphs = CudaGraphRunner(self.device) if self.policy.hardware.cuda_graphs else None
         self.table = torch.zeros(batch_slots + 1, 1, dtype=torch.int32, device=self.device)
-        self._abandon_pass()
 
     def grow_table(self, length: int) -> None:
         """Make sure that the table has room for sequences of `length` tokens."""
@@ -119,7 +118,6 @@ class ModelRunner:
                 logger.warning(f"This model decodes without CUDA graphs: {self.graphs.fault}")
                 self.policy.hardware = replace(self.hardware, cuda_graphs=False)
                 self.graphs = None
-                self._abandon_pass()
         else:
             inputs = torch.as_tensor(inputs_7N, device=self.device)
             drawn_3N = self._forward(params, len(step.leaders), inputs)
@@ -134,11 +132,6 @@ class ModelRunner:
             self._forward(params, WARM_UP_ROWS, inputs)
 
         self.policy.compiler.warm_up(_kind(params), work)
-
-    def _abandon_pass(self) -> None:
-        """Drop the outputs that joined linear layers still hold from a pass that failed."""
-        for module in self.weights.model.modules():
-            vars(module).get("outputs", []).clear()
 
     def _padding(self, size: int) -> Ints:
         """Return a step of sequences in the spare slots, with rows that all repeat the last one."""

@@ -78,7 +78,9 @@ class SamplerModel:
                     tensors[f"{name}.bias"] = part.copy_(layer.bias.data)
         product, outputs = InferenceLinear(weight, bias, self.packed), list[Tensor]()
         for name in names:
-            member = _Member(product, sizes, outputs) if len(names) > 1 else product
+            member = (
+                _Member(product, sizes, outputs, name == names[0]) if len(names) > 1 else product
+            )
             self.model.set_submodule(name, member)
         return {} if self.packed else tensors
 
@@ -111,11 +113,14 @@ class InferenceLinear(nn.Module):
 class _Member(nn.Module):
     """One of several linear layers that are called in turn. The first call computes them all."""
 
-    def __init__(self, product: InferenceLinear, sizes: list[int], outputs: list[Tensor]) -> None:
+    def __init__(
+        self, product: InferenceLinear, sizes: list[int], outputs: list[Tensor], first: bool
+    ) -> None:
         super().__init__()
-        self.product, self.sizes, self.outputs = product, sizes, outputs
+        self.product, self.sizes, self.outputs, self.first = product, sizes, outputs, first
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.outputs:
+        if self.first:
+            self.outputs.clear()  # of what a pass that failed has left
             self.outputs.extend(self.product(x).split(self.sizes, -1))
         return self.outputs.pop(0)

@@ -31,6 +31,8 @@ A CPU gains little from larger batches, so it gets less memory than is free.
 """
 LEAST_TOKENS, BUSY_GPU_TOKENS, AMPLE_TOKENS, MOST_TOKENS = 512, 4096, 8192, 32768
 """Sizes of a micro-batch. A GPU idles below the second, and gains little above the third."""
+MOST_CPU_TOKENS = 4096
+"""Larger micro-batches leave a CPU's cache, and the range of sizes that compiled code covers."""
 LEAST_ROLLOUTS = 8
 SHORT, USUAL_LENGTH_SHARE = 64, 0.25
 """A batch slot is worth its memory if the cache has SHORT tokens for it. A hybrid's slot, with its
@@ -161,7 +163,8 @@ def _size_learner(memory: MemoryModel, least: Budgets) -> Budgets | None:
             return given
         if not machine.gpu:
             cap = max(CPU_MICRO_BATCH_BYTES, 4 * memory.shape.parameters)
-            most = min(most, max(LEAST_TOKENS, int(cap / memory.kept_per_token(given.recompute))))
+            capped = int(cap / memory.kept_per_token(given.recompute))
+            most = min(most, max(LEAST_TOKENS, capped), MOST_CPU_TOKENS)
         room = FILLED * machine.free
         tokens = _largest(
             0, min(most, 1 << 24), lambda n: fits(room, given._replace(token_budget=n))
