@@ -167,6 +167,12 @@ class Policy:
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* a view")
             return self.root(forward)
 
+    def reshard(self) -> None:
+        """Free the root's gathered weights, which FSDP keeps after a pass that has no backward."""
+        root: Any = self.root
+        if root:
+            root.reshard()
+
     @contextmanager
     def as_it_started(self) -> Iterator[None]:
         """Undo the training of the adapters for the time of the context."""

@@ -85,6 +85,7 @@ class ReferenceModel:
                     pooled = np.concatenate([middle[part].mean(0) for part in parts])
                     end = prompt[-1]
                     rows[index] = pooled, middle[prompt].mean(0), middle[end], early[end]
+            frozen.reshard()
         ordered = (each[index] for each in distributed.gather(rows) for index in sorted(each))
         return HiddenStates(*map(np.stack, zip(*ordered, strict=True)))
 

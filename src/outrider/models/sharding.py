@@ -45,7 +45,7 @@ def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
     }
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.cuda)
-    root = Root(model)
+    root: Any = Root(model)
     layers = decoder_layers(model)
     for module in *layers, root:
         for weight in module.parameters():
@@ -53,8 +53,15 @@ def shard(model: nn.Module, hardware: Hardware, offload: bool) -> Root:
                 weight.data = weight.data.to(hardware.master)
         unit: Any = fully_shard(module, reshard_after_forward=module is not root, **options)
         # The loss normaliser already covers all ranks, so gradients are summed, not averaged.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+        # A single rank would make one more fp32 copy of the gradients, to divide them by 1.
+        if dist.get_world_size() > 1:
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+    # FSDP takes the gradients' dtype from the weights that are trainable in the first pass. That
+    # must not be the reference model's pass, in which peft freezes the adapters.
+    with torch.no_grad():
+        root(lambda: None)
+    root.reshard()
     return root
 
 

@@ -251,6 +251,7 @@ class Runtime:
 
 def _empty(policy: Policy) -> None:
     policy.working.discard()
+    policy.reshard()
     for weight in policy.parameters.values():
         weight.grad = None
         if not policy.root:

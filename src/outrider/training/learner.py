@@ -154,6 +154,7 @@ class Learner:
             with policy.working.in_place():
                 states = _forward(batch, policy, checkpointing=False)
                 scores |= batch.split(output.logprobs(states, batch))
+        policy.reshard()
         return scores
 
     def _gradient(
