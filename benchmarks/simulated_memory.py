@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from outrider import distributed
 from outrider.algorithms.losses import Ppo
 from outrider.config.training import TrainConfig
 from outrider.inference.base import Job, SamplerSettings
@@ -114,21 +115,23 @@ def _peaks(
     sized = {"token_budget": budgets.token_budget, "recompute": budgets.recompute}
     config, peaks, stage = config.model_copy(update=sized), Counter(), "loading"
 
-    def watch(operator: object, outputs: list[torch.Tensor]) -> None:
-        key = stage, operator, outputs[0].shape, outputs[0].dtype
+    def watch(operator: object, shape: tuple, dtype: torch.dtype) -> None:
+        key = stage, operator, shape, dtype
         peaks[key] = max(peaks[key], gpu.used)
 
     entering = _entering_like_narrow_twin(model)
     with (
         patch.object(AutoModelForCausalLM, "from_pretrained", _reader(model)),
         patch("outrider.models.policy.enter_fast_path", entering),
-        patch.object(Learner, "_check_for_divergence"),
+        patch.object(Learner, "_check_for_divergence", _score_one),
         pretend_cuda(gb=1e6, hollow=True) as gpu,
+        distributed.joined("cuda", config.rank_timeout, even_alone=budgets.offload),
     ):
         gpu.watcher = watch
         gc.disable()  # a run must not count on the collector
         try:
-            policy = Policy.load(source, hardware, True, train=True, lora=config.lora)
+            placing = {"sharded": budgets.offload, "offload": budgets.offload}
+            policy = Policy.load(source, hardware, True, train=True, lora=config.lora, **placing)
             reference = ReferenceModel(policy)
             if config.loss.kl:
                 reference.load()
@@ -146,8 +149,14 @@ def _peaks(
     return peaks
 
 
+def _score_one(learner: Learner, samples: list[TrainingSample], _: object) -> None:
+    """Run the pass of the check for divergence, whose verdict would need values."""
+    learner.score(samples[:1])
+
+
 def _reader(config: PreTrainedConfig) -> classmethod:
-    def from_pretrained(cls: type, *_: object, dtype: torch.dtype, **__: object) -> tuple:
+    def from_pretrained(cls: type, *_: object, dtype: object, **__: object) -> tuple:
+        dtype = config.dtype if dtype == "auto" else dtype
         with torch.device("meta"):
             model = cls.from_config(copy.deepcopy(config), dtype=dtype)
         model.to_empty(device="cpu").tie_weights()

@@ -37,6 +37,12 @@ def mixed_in_backward():
     (x * 2).sum().backward()
 
 
+def read_after_resize():
+    x = ones(3)
+    x.untyped_storage().resize_(0)
+    x.sum()
+
+
 def store(keys):
     cache = ones(4, 2, 2)
     triton_attention.store_token[(2,)](keys, keys, cache, cache, torch.arange(2, device="cuda"))
@@ -46,6 +52,10 @@ FAULTS = {
     "mixed devices": (lambda: ones(3) + torch.ones(3), "same device"),
     "mixed devices in a backward pass": (mixed_in_backward, "same device"),
     "a device's index into the host": (lambda: torch.ones(3)[ones(1).long()], "same device"),
+    "a gradient on the host": (lambda: setattr(ones(3), "grad", torch.ones(3)), "same device"),
+    "pinning the device's memory": (lambda: ones(3).pin_memory(), "can be pinned"),
+    "a read of an emptied storage": (read_after_resize, "illegal memory access"),
+    "too large a resize": (lambda: ones(1).untyped_storage().resize_(2_000_000), "out of memory"),
     "numpy": (lambda: ones(3).numpy(), "can't convert"),
     "a read in a capture": (lambda: captured(lambda: int(ones(1))), "capturing"),
     "a list in a capture": (lambda: captured(lambda: ones(2).tolist()), "capturing"),
@@ -95,3 +105,8 @@ def test_memory_follows_storages_and_a_graph_keeps_its_pool(hollow):
         assert gpu.used == 4000 + 40 + 4
         del graph
         assert gpu.used == 4000
+        for size in 0, 6000:
+            view.untyped_storage().resize_(size)
+            assert gpu.used == size
+        view = None
+        assert gpu.used == 0

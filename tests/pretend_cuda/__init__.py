@@ -3,7 +3,8 @@
 Tensors stay in the host's memory, and those "on the device" have a mark on their storage. The
 device enforces CUDA's rules: no mixing of devices, no waiting for the device during a capture, no
 replay over freed memory, the argument checks of FlashAttention, and a limit on memory. It does not
-have real kernels, streams, the caching allocator or NCCL.
+have real kernels, concurrent streams, the caching allocator or NCCL. PyTorch's own FSDP2 runs on it
+with one rank, which needs no collective.
 """
 
 from collections.abc import Iterator
@@ -14,18 +15,39 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import _allowed_determinism_checks_to_fns as checkpoint_checks
 
 from pretend_cuda import kernels
-from pretend_cuda.device import Device, Pool
+from pretend_cuda.device import Device, Pool, resize
 from pretend_cuda.graphs import Graph, capturing
 from pretend_cuda.operators import Operators
 from pretend_cuda.python_api import PythonApi
+from pretend_cuda.streams import Event, Stream
 
 
 class _Autocast(torch.autocast):
     def __init__(self, device_type, *arguments, **options):
         super().__init__("cpu" if device_type == "cuda" else device_type, *arguments, **options)
+
+
+@contextmanager
+def _without_nccl():
+    """Start process groups with their gloo half only, and end them with the device."""
+    from outrider import distributed
+
+    start, had_group = dist.init_process_group, dist.is_initialized()
+
+    def start_gloo(backend, **options):
+        assert backend == "cpu:gloo,cuda:nccl" and options["world_size"] == 1
+        start("gloo", **options)
+
+    try:
+        with patch.object(dist, "init_process_group", start_gloo):
+            yield
+    finally:
+        if dist.is_initialized() and not had_group:
+            distributed._leave(started_here=True)
 
 
 @contextmanager
@@ -36,6 +58,7 @@ def pretend_cuda(gb=80.0, capability=(9, 0), hollow=False) -> Iterator[Device]:
 
     if find_spec("bitsandbytes"):
         import bitsandbytes  # noqa: F401
+    import outrider.models.sharding
     import outrider.training.run  # noqa: F401
     from outrider.inference import triton_attention
 
@@ -48,6 +71,8 @@ def pretend_cuda(gb=80.0, capability=(9, 0), hollow=False) -> Iterator[Device]:
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
+        "set_device": lambda _: None,
+        "is_initialized": lambda: True,
         "_lazy_init": lambda: None,
         "get_device_capability": lambda *_: capability,
         "get_device_properties": lambda *_: properties,
@@ -56,7 +81,9 @@ def pretend_cuda(gb=80.0, capability=(9, 0), hollow=False) -> Iterator[Device]:
         "synchronize": lambda *_: device.wait("synchronize"),
         "mem_get_info": lambda *_: (int(device.capacity - device.used), int(device.capacity)),
         "max_memory_reserved": lambda *_: device.peak,
-        "current_stream": lambda *_: None,
+        "current_stream": lambda *_: Stream(),
+        "Stream": Stream,
+        "Event": Event,
         "stream": lambda _: nullcontext(),
         "is_current_stream_capturing": lambda: device.capture is not None,
         "graph_pool_handle": partial(Pool, device),
@@ -65,6 +92,8 @@ def pretend_cuda(gb=80.0, capability=(9, 0), hollow=False) -> Iterator[Device]:
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **functions))
+        stack.enter_context(_without_nccl())
+        stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize))
         stack.enter_context(patch.object(torch, "autocast", _Autocast))
         stack.enter_context(patch.multiple(triton_attention, **kernels.triton_kernels(device)))
         # Checkpointing would read `.device` once inside PythonApi and once outside it.

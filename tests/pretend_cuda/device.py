@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 CUDA = torch.device("cuda", 0)
 
@@ -32,7 +33,16 @@ def map_nested(function, kind, value):
 
 
 def on_device(tensor):
+    if isinstance(tensor, DTensor):
+        tensor = tensor._local_tensor
     return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "on_device")
+
+
+def resize(storage, size):
+    """Resize a storage in place, which is how FSDP frees gathered weights and gets them back."""
+    if block := getattr(storage, "on_device", None):
+        block.resize(size)
+    return torch._C.StorageBase.resize_(storage, size)
 
 
 @contextmanager
@@ -58,17 +68,15 @@ class Device:
         self.computing = False
         """True inside a call on the device's tensors, where PyTorch makes helper tensors there."""
         self.watcher = None
-        """Called after each operator that has allocated, with the operator and its outputs."""
+        """Called after each allocation, with the operator and an output's shape and dtype."""
 
     def place(self, tensor):
         """Put a tensor's storage on the device, and return whether it was not there yet."""
         storage = tensor.untyped_storage()
         if tensor.is_meta or hasattr(storage, "on_device"):
             return False
-        owner = self.capture.pool if self.capture else self
-        owner.allocate(storage.nbytes())
-        storage.on_device = True
-        weakref.finalize(storage, owner.release, storage.nbytes()).atexit = False
+        storage.on_device = block = Block(self, storage.nbytes())
+        weakref.finalize(storage, block.free).atexit = False
         return True
 
     def allocate(self, size):
@@ -94,6 +102,25 @@ class Device:
             yield
         finally:
             setattr(self, name, before)
+
+
+class Block:
+    """The memory of one storage. It comes from a graph's pool during a capture."""
+
+    def __init__(self, device, size):
+        self.device, self.owner = device, device.capture.pool if device.capture else device
+        self.owner.allocate(size)
+        self.size = size
+
+    def resize(self, size):
+        self.owner.allocate(size)
+        if size and self.device.watcher:
+            self.device.watcher("resize", (size,), torch.uint8)
+        self.owner.release(self.size)
+        self.size = size
+
+    def free(self):
+        self.owner.release(self.size)
 
 
 class Pool:

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from pretend_cuda.device import map_nested, tensors_in
 
+LARGE = 1 << 20
 _layouts = {}
+
+
+def is_large(tensor):
+    """Return whether a tensor is hollow on the host too, as offloaded weights have to be."""
+    return tensor.is_floating_point() and tensor.numel() >= LARGE and not tensor.is_meta
 
 
 class _Layout(NamedTuple):

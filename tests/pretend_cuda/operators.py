@@ -1,6 +1,7 @@
 """The pretend device below autograd, where it sees every operator and every allocation."""
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretend_cuda import hollow
@@ -20,8 +21,12 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         device, options = self.device, options or {}
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on the local tensors
         with torch._C.DisableTorchFunction():
-            if operator.is_view or operator.namespace in ("prim", "profiler"):
+            # DTensor works out shapes with fake tensors, which take no memory.
+            faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+            if faking or operator.is_view or operator.namespace in ("prim", "profiler"):
                 return operator(*arguments, **options)
             inputs = tensors_in([arguments, options])
             cuda = any(map(on_device, inputs))
@@ -34,9 +39,13 @@ class Operators(TorchDispatchMode):
                 cuda = device.placing
             elif not inputs:
                 cuda = device.computing
-            if not cuda or options.get("device") == torch.device("meta"):
+            if options.get("device") == torch.device("meta"):
                 return operator(*arguments, **options)
-            return self._run(operator, name, arguments, options)
+            if cuda:
+                return self._run(operator, name, arguments, options)
+            if device.hollow and any(map(hollow.is_large, inputs)):
+                return hollow.run(operator, arguments, options)
+            return operator(*arguments, **options)
 
     def _run(self, operator, name, arguments, options):
         device, kernel = self.device, OPERATORS.get(name, operator)
@@ -51,12 +60,14 @@ class Operators(TorchDispatchMode):
             result = kernel(*arguments, **options)
         outputs = [each for each in tensors_in(result) if device.place(each)]
         if outputs and device.watcher:
-            device.watcher(operator, outputs)
+            device.watcher(operator, outputs[0].shape, outputs[0].dtype)
         return result
 
     def _check(self, operator, name, arguments, options, inputs):
-        """Raise if devices are mixed, and count the transfers that the operator implies."""
+        """Raise for mixed devices or freed memory, and count the operator's transfers."""
         device = self.device
+        if any(on_device(x) and x.numel() and not x.untyped_storage().nbytes() for x in inputs):
+            raise RuntimeError(f"an illegal memory access was encountered: {operator}")
         indices = tensors_in(arguments[1]) if name in INDEXING else []
         of_host = [x for x in inputs if x.ndim and x.numel() and not (on_device(x) or x.is_meta)]
         if name == "copy_" and on_device(arguments[0]) != on_device(arguments[1]):

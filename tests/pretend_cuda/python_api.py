@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 
+from pretend_cuda import hollow
 from pretend_cuda.device import CUDA, on_device, tensors_in
 
 PROPERTIES = {Tensor.device: CUDA, Tensor.is_cuda: True, Tensor.is_cpu: False}
@@ -31,6 +32,13 @@ class PythonApi(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             target = arguments[1:] if name == "to" else [name]
             return self._to(arguments[0], *target, **options)
+        if name == "__set__" and function.__self__ is Tensor.grad:  # noqa: SIM102
+            if len(set(map(on_device, tensors_in(arguments)))) > 1:
+                raise RuntimeError("A tensor and its gradient must be on the same device.")
+        if name == "pin_memory":
+            return _pinned(arguments[0])
+        if name == "is_pinned":
+            return hasattr(arguments[0].untyped_storage(), "pinned")
         if options.get("device") is not None:
             return self._make(function, name, arguments, options)
         cuda = any(map(on_device, tensors_in(arguments)))
@@ -94,11 +102,19 @@ class PythonApi(TorchFunctionMode):
 
     def _move(self, tensor, cuda, dtype=None):
         self.device.wait("to device" if cuda else "to host")
-        if self.device.hollow and not cuda:
+        if self.device.hollow and not cuda and not hollow.is_large(tensor):
             with self.device.setting("placing", False):
                 return torch.zeros(tensor.shape, dtype=dtype or tensor.dtype)
         with self.device.setting("placing", cuda):
             return tensor.to(dtype or tensor.dtype, copy=True)
+
+
+def _pinned(tensor):
+    if on_device(tensor):
+        raise RuntimeError("only dense CPU tensors can be pinned")
+    copy = tensor.clone()
+    copy.untyped_storage().pinned = True
+    return copy
 
 
 def _in_fp32(options):

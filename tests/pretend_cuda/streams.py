@@ -1,0 +1,26 @@
+"""Streams and events. All work runs at once and in order, so a missing wait cannot show."""
+
+
+class Event:
+    def record(self, stream=None):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class Stream:
+    def __init__(self, priority=0):
+        pass
+
+    def record_event(self):
+        return Event()
+
+    def wait_event(self, event):
+        assert isinstance(event, Event)
+
+    def wait_stream(self, stream):
+        assert isinstance(stream, Stream)
+
+    def synchronize(self):
+        pass
