@@ -45,7 +45,7 @@ def test_a_frozen_base_and_a_reference_are_counted(plan, tmp_path):
 
 def test_a_run_that_is_too_large_gets_what_changes_no_result(plan):
     text = plan(1)["text"]
-    assert re.search("It fits with .*--offload", text) and "offloads 122 GB" in text
+    assert re.search("It fits with .*--offload", text) and "offloads 177 GB" in text
     assert "--offload" not in plan(1, lora={"rank": 16})["text"]
     assert "--token-budget" in plan(8, token_budget=10**6)["text"]
 

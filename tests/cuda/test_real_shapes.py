@@ -4,7 +4,6 @@ import pytest
 from simulated_memory import MODES, PROMPTS, extrapolated_peak, memory_model, whole_peak
 
 from outrider.models.budgets import choose_budgets
-from outrider.models.memory import RUNTIME_BYTES
 
 
 def planned(name, gb, prompts, mode):
@@ -13,18 +12,20 @@ def planned(name, gb, prompts, mode):
 
 
 @pytest.mark.parametrize(
-    ("name", "gb", "prompts", "mode"),
+    ("name", "gb", "prompts", "mode", "offload"),
     [
-        ("SmolLM2-1.7B", 24, "long", "LoRA"),
-        ("Qwen2.5-1.5B", 80, "shared", "full"),
-        ("Qwen3-0.6B", 24, "short", "KL"),
+        ("SmolLM2-1.7B", 24, "long", "LoRA", False),
+        ("Qwen2.5-1.5B", 80, "shared", "full", False),
+        ("Qwen3-0.6B", 24, "short", "KL", False),
+        ("Qwen2.5-1.5B", 24, "short", "full", True),
+        ("Qwen2.5-7B", 24, "long", "KL", True),
     ],
 )
-def test_an_accepted_run_fits_and_its_estimate_is_close(name, gb, prompts, mode):
+def test_an_accepted_run_fits_and_its_estimate_is_close(name, gb, prompts, mode, offload):
     memory, budgets = planned(name, gb, prompts, mode)
     peak = extrapolated_peak(name, memory.config, budgets, PROMPTS[prompts])
-    assert not budgets.offload and peak + RUNTIME_BYTES[True] < gb * 1e9
-    assert memory.peak(budgets) - RUNTIME_BYTES[True] == pytest.approx(peak, rel=0.15)
+    assert budgets.offload == offload and peak + memory.runtime(budgets) < gb * 1e9
+    assert memory.peak(budgets) - memory.runtime(budgets) == pytest.approx(peak, rel=0.15)
 
 
 def test_extrapolating_from_a_few_layers_equals_simulating_all():

@@ -163,7 +163,7 @@ def _size_learner(memory: MemoryModel, least: Budgets) -> Budgets | None:
             return given
         if not machine.gpu:
             cap = max(CPU_MICRO_BATCH_BYTES, 4 * memory.shape.parameters)
-            capped = int(cap / memory.kept_per_token(given.recompute))
+            capped = int(cap / memory.kept_per_token(given))
             most = min(most, max(LEAST_TOKENS, capped), MOST_CPU_TOKENS)
         room = FILLED * machine.free
         tokens = _largest(

@@ -3,6 +3,7 @@
 The counts follow the tensors of eager code. `benchmarks/memory.py` compares them with a simulation.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -111,23 +112,35 @@ class MemoryModel:
         at_head = max(copies * rows * shape.vocabulary * gpu, 0 if self._lora else width * head)
         # An embedding's gradient is made whole before it is added, when the activations are gone.
         activations = 0.0 if self._lora else 4 * shape.largest_embedding
+        in_use, sharded = self._weights_in_use(budgets), self._sharded(budgets)
+        if sharded and self.machine.ranks == 1:
+            # FSDP copies each weight as it gathers it. At the end it has the root's gradients in
+            # two fp32 buffers, and nothing else.
+            reducing = 0 if self._lora else 8 * self._root_numbers - in_use
+            activations = max(activations, width * shape.largest_embedding, reducing)
         tokens = budgets.token_budget if self.fast else rows
         # A micro-batch that exceeds the budget is always checkpointed.
         for count, recompute in (tokens, budgets.recompute), (self._oversized, True):
-            passing = max(at_head, count * self._backward_per_token(recompute))
+            passing = max(at_head, count * self._backward_per_token(recompute, sharded))
             passing += 0 if self.fast else 3 * width * count * shape.vocabulary
-            activations = max(activations, count * self.kept_per_token(recompute) + passing)
+            kept = self.kept_per_token(budgets._replace(recompute=recompute))
+            activations = max(activations, count * kept + passing)
         return {
             **self._lasting(budgets),
             **(self._sampler(budgets) if budgets.resident else {}),
             "gradients": self._shard(self._trained_bytes, budgets),
-            "weights in use": self._weights_in_use(budgets),
+            "weights in use": in_use,
             "activations": activations + buffer,
         }
 
     def offloaded(self) -> float:
         """Return the bytes that a rank keeps in the host's memory with --offload."""
-        return (4 * self._trained_bytes + self._frozen_bytes) / self.machine.ranks
+        # Weights and gradients are pinned, and PyTorch rounds each pinned tensor up to 2ⁿ bytes.
+        ranks = self.machine.ranks
+        sizes = [self._root_numbers, *(matrix.numbers for matrix in self.shape.matrices)]
+        rounding = sum(2 ** math.ceil(math.log2(n / ranks)) for n in sizes if n) / sum(sizes)
+        moments = 2 * self._trained_bytes
+        return moments / ranks + (2 * self._trained_bytes + self._frozen_bytes) * rounding
 
     def sampler_needs(self, budgets: Budgets) -> Items:
         """Return the bytes of the sampler's weights, KV cache and recurrent states."""
@@ -139,19 +152,26 @@ class MemoryModel:
             "recurrent states": (rows + 1) * states / team,
         }
 
-    def kept_per_token(self, recompute: bool) -> float:
+    def kept_per_token(self, budgets: Budgets) -> float:
         """Return the bytes of a token that are kept for the backward pass."""
         shape, width = self.shape, self.machine.width
         flash = self.machine.gpu and width == 2 and not shape.capped_attention
         outside = 16 * shape.hidden + (0 if flash else width * self.longest)  # the tiles' masks
-        if recompute:
-            return outside + len(shape.layers) * shape.hidden * (width if self._lora else 4)
-        return outside + sum(self._kept_by_layers)
+        sharded = self._sharded(budgets)
+        if budgets.recompute:
+            # The hidden states have the dtype of the embedding, which FSDP casts as it gathers.
+            state = shape.hidden * (width if self._lora or sharded else 4)
+            return outside + len(shape.layers) * state
+        return outside + sum(self._kept_by_layers[sharded])
+
+    def runtime(self, budgets: Budgets) -> float:
+        """Return the bytes that are not tensors."""
+        nccl = self.machine.gpu and (self.machine.ranks > 1 or budgets.offload)
+        return RUNTIME_BYTES[self.machine.gpu] * (2 if nccl else 1)
 
     def _lasting(self, budgets: Budgets) -> Items:
-        nccl = self.machine.gpu and (self.machine.ranks > 1 or budgets.offload)
         return {
-            "runtime": RUNTIME_BYTES[self.machine.gpu] * (2 if nccl else 1),
+            "runtime": self.runtime(budgets),
             "trained weights and moments": 3 * self._shard(self._trained_bytes, budgets),
             "frozen weights": self._shard(self._frozen_bytes, budgets),
         }
@@ -213,6 +233,11 @@ class MemoryModel:
     def _layer_numbers(self) -> int:
         return sum(matrix.numbers for matrix in self.shape.matrices)
 
+    @property
+    def _root_numbers(self) -> int:
+        """The number of weights outside the decoder layers, which FSDP's root holds."""
+        return self.shape.parameters - self._layer_numbers
+
     def _sampler_numbers(self, budgets: Budgets) -> int:
         """Return the number of weights that the sampler does not share with the policy."""
         shape, gpu = self.shape, self.machine.gpu
@@ -225,10 +250,13 @@ class MemoryModel:
     def _weights_in_use(self, budgets: Budgets) -> float:
         shape, width = self.shape, self.machine.width
         if self._sharded(budgets):
-            # FSDP holds two layers and what is outside the layers unsharded, with their gradients.
             largest = max(sum(m.numbers for m in layer.matrices) for layer in shape.layers)
-            numbers = shape.parameters - self._layer_numbers + 2 * largest
-            return numbers * (width if self._lora else 2 * width + 4)
+            if self.machine.ranks > 1:
+                # FSDP holds the root and two layers unsharded, with their gradients.
+                return (self._root_numbers + 2 * largest) * (width if self._lora else 2 * width + 4)
+            # One rank prefetches nothing, but still has the previous layer's gradients in fp32.
+            gradients = width * shape.vocabulary * shape.hidden + (width + 4) * largest
+            return width * (self._root_numbers + largest) + (0 if self._lora else gradients)
         copied = self._layer_numbers + shape.vocabulary * shape.hidden
         return width * copied if width < 4 and not self._lora else 0
 
@@ -248,10 +276,11 @@ class MemoryModel:
         return _truncates(self.config.model_dump(include={*names, "sets"}))
 
     @cached_property
-    def _kept_by_layers(self) -> list[float]:
-        return list(map(self._kept_by, self.shape.layers))
+    def _kept_by_layers(self) -> dict[bool, list[float]]:
+        """The bytes that each layer keeps of a token, by whether the model is sharded."""
+        return {x: [self._kept_by(layer, x) for layer in self.shape.layers] for x in (False, True)}
 
-    def _kept_by(self, layer: LayerShape) -> float:
+    def _kept_by(self, layer: LayerShape, sharded: bool) -> float:
         width, hidden, inner = self.machine.width, self.shape.hidden, _inner(layer)
         # Each product keeps its input, and attention and the activation function keep its output.
         numbers = sum(m.uses * (m.inputs + m.outputs) for m in layer.matrices) - 2 * hidden
@@ -261,12 +290,14 @@ class MemoryModel:
             numbers -= 3 * hidden  # adapters that read one norm's output share it
         elif width >= 4:
             numbers -= 5 * hidden  # without a cast, the norms' outputs are computed again too
+        elif sharded:
+            numbers -= 5 * hidden - layer.norms  # likewise, from a copy in the compute dtype
         norms = 4 * layer.norms + (4 if self._lora else 4 + width) * layer.head_norms
         return width * (numbers + self._lora * len(layer.matrices)) + norms + _states(layer)
 
-    def _backward_per_token(self, recompute: bool) -> float:
+    def _backward_per_token(self, recompute: bool, sharded: bool) -> float:
         """Return the bytes of a token that exist only during one layer's backward pass."""
-        return self._passing_per_token + recompute * max(self._kept_by_layers)
+        return self._passing_per_token + recompute * max(self._kept_by_layers[sharded])
 
     @cached_property
     def _passing_per_token(self) -> float:
