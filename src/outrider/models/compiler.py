@@ -28,8 +28,8 @@ MOST_GRAPHS = 256
 FLOPS = {True: 1e14, False: 3e11}
 DECODING_STEP_SECONDS = 5e-3
 WORTH_SECONDS = {True: 300, False: 900}
-"""Compiling takes a minute or two, and saves about a third of a GPU's time and a seventh of a
-CPU's. These three are keyed by whether the device is a GPU."""
+"""How long a run must be, by a low estimate, to win back a minute or two of compiling. That saves
+about 6% on a CPU, and should save more on a GPU. These are keyed by whether the device is a GPU."""
 
 
 def compiling_pays(flops: float, decoding_steps: float, gpu: bool) -> bool:

@@ -102,7 +102,7 @@ def _why_no_cuda() -> str:
     return f"it finds no device. Check that the driver supports CUDA {torch.version.cuda}."
 
 
-def keep_freed_memory(largest: int = 32 << 20) -> None:
+def keep_freed_memory(largest: int = 128 << 20) -> None:
     """Stop glibc from returning freed tensors to the kernel, as faulting them in again is slow.
 
     This holds for tensors below `largest` bytes.
@@ -111,5 +111,11 @@ def keep_freed_memory(largest: int = 32 << 20) -> None:
         m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
-        libc.mallopt(m_mmap_threshold, largest)
-        libc.mallopt(m_mmap_threshold, 128 << 20)  # which glibc before 2.35 refuses
+        libc.mallopt(m_mmap_threshold, min(largest, 32 << 20))
+        libc.mallopt(m_mmap_threshold, largest)  # glibc before 2.35 refuses more than 32 MB
+
+
+def return_freed_memory() -> None:
+    """Give the kernel what glibc has kept of freed tensors, before work that needs other sizes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

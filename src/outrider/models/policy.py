@@ -22,7 +22,7 @@ from outrider.models.compiler import Compiler
 from outrider.models.fast_path import FastPath, Obstacle, enter_fast_path
 from outrider.models.folders import MERGED_FILE, SHARDS
 from outrider.models.four_bit import FourBitView, dequantised, quantised_layers
-from outrider.models.hardware import CPU, Hardware
+from outrider.models.hardware import CPU, Hardware, return_freed_memory
 from outrider.models.loading import read_in_four_bits, read_model, skeleton_of
 from outrider.models.loading import weightless as weightless
 from outrider.models.rounding import rounded
@@ -261,11 +261,13 @@ class Policy:
 
     def save_unsharded(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Save a complete model for `from_pretrained`, by default in the master dtype."""
+        return_freed_memory()
         device, dtype = CPU if distributed.is_first() else "meta", dtype or self.hardware.master
         model = with_weights(self.skeleton, {n: w.to(device) for n, w in self.weights(dtype)})
         for name, tower in self.towers.items():
             weights = {key: weight.to(dtype) for key, weight in tower.named_parameters()}
             attach(model, {name: with_weights(tower, weights)})
+        return_freed_memory()
         save_pretrained(model, self.source, folder)
         if self.adapters:
             distributed.once((folder / MERGED_FILE).touch)()
