@@ -2,7 +2,9 @@
 
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 from workloads import Workload, coin_flip
 
@@ -10,13 +12,16 @@ import outrider
 
 
 def measure(model: str, workload: Workload, rows: list[dict], **settings) -> list[dict]:
-    graded_at = []
+    graded_at, saves = [], settings.pop("saves", True)
 
     def reward(completions, mixed):
         graded_at.append(time.time())
         return coin_flip(completions, mixed)
 
-    with tempfile.TemporaryDirectory() as out:
+    # Saving a large model takes longer than the steps, and is not timed.
+    nothing = {name: lambda _: None for name in ("_checkpoint", "_export")}
+    unsaved = patch.multiple("outrider.training.run.TrainingRun", **nothing)
+    with tempfile.TemporaryDirectory() as out, nullcontext() if saves else unsaved:
         run = outrider.train(
             model=model,
             data=rows[: workload.prompts],

@@ -63,9 +63,19 @@ def evaluate(llama, tmp_path):
 
 
 @pytest.fixture
-def gpu():
-    """A pretend GPU, for the length of the test."""
+def pretend_gpu():
+    """A pretend GPU, for a test that plants a fault in the device or counts its transfers."""
     from pretend_cuda import pretend_cuda
 
     with pretend_cuda() as device:
         yield device
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """The machine's GPU if it has one, and else a pretend one."""
+    if torch.cuda.is_available():
+        from real_cuda import RealGpu
+
+        return RealGpu(monkeypatch)
+    return request.getfixturevalue("pretend_gpu")

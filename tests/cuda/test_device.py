@@ -79,13 +79,13 @@ def test_a_planted_fault_is_caught(fault):
         work()
 
 
-def test_the_same_calls_pass_without_their_faults(gpu):
+def test_the_same_calls_pass_without_their_faults(pretend_gpu):
     assert flash().is_cuda
     store(ones(2, 2, 2))
     assert (ones(3) + torch.tensor(1.0)).cpu().numpy().tolist() == [2, 2, 2]
 
 
-def test_a_capture_runs_nothing_and_a_replay_reads_the_current_inputs(gpu):
+def test_a_capture_runs_nothing_and_a_replay_reads_the_current_inputs(pretend_gpu):
     state, step = ones(2), ones(2)
     graph, doubled = captured(lambda: state.add_(step) * 2)
     assert state.tolist() == [1, 1] and doubled.isnan().all()

@@ -1,4 +1,4 @@
-"""PyTorch's FSDP2 with CPU offloading, in one process on the pretend device."""
+"""PyTorch's FSDP2 with CPU offloading, in one process on a GPU, real or pretend."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The sampler and the learner on the pretend device, against a plain forward pass on the CPU."""
+"""The sampler and the learner on a GPU, real or pretend, against a plain forward pass on the CPU."""
 
 from collections import deque
 
@@ -78,21 +78,22 @@ def test_logprobs_and_gradients_equal_a_plain_pass(model_of, load, family, preci
     # In bf16 a token may go to another expert.
     assert np.quantile(found, 0.9 if precision == "bf16" else 1) < TOLERANCE[precision]
     assert gpu.counts["replay"] and policy.hardware.cuda_graphs
+    gpu.counts.clear()
     assert gradient_error(model_of(family), policy) < TOLERANCE[precision]
     has_flash = precision == "bf16" and family != "gemma2"
-    assert bool(gpu.counts["_varlen_attn_backward"]) == has_flash
+    assert bool(gpu.counts["_varlen_attn"]) == has_flash
 
 
 @pytest.mark.parametrize("params", [{}, {"top_p": 0.9, "top_k": 20}, {"temperature": 0}], ids=str)
-def test_a_decoding_step_makes_one_transfer_each_way(load, gpu, params):
+def test_a_decoding_step_makes_one_transfer_each_way(load, pretend_gpu, params):
     sampler = start(load("qwen2", "bf16"), **params)
     runner, step, transfers = sampler.engine.runner, sampler.engine._step, []
 
     def counted_step():
-        gpu.counts.clear()
+        pretend_gpu.counts.clear()
         ended = step()
         if not ended:  # the end of a sequence also reads its cache slots
-            transfers.append((gpu.counts["to device"], gpu.counts["to host"]))
+            transfers.append((pretend_gpu.counts["to device"], pretend_gpu.counts["to host"]))
         return ended
 
     sampler.engine._step = counted_step
@@ -132,7 +133,7 @@ def test_a_model_that_cannot_be_captured_decodes_without_graphs(
     norm = sampler.engine.runner.weights.model.model.layers[1].self_attn.q_norm
     norm.register_forward_pre_hook(lambda _, inputs: float(inputs[0].sum()) and None)
     assert errors(tiny.plain_model(model_of(family)), sample(sampler)).max() < 1e-4
-    assert "decodes without CUDA graphs: operation not permitted" in caplog.text
+    assert "decodes without CUDA graphs:" in caplog.text
     assert not policy.hardware.cuda_graphs
 
 
@@ -174,7 +175,7 @@ BREAKS = {
 
 @pytest.mark.parametrize(("damage", "wrong"), [(f, w) for f in BREAKS for w in (False, True)][:-1])
 def test_a_piece_that_fails_its_check_gives_way_to_stock_pytorch(
-    model_of, load, gpu, monkeypatch, caplog, damage, wrong
+    model_of, load, pretend_gpu, monkeypatch, caplog, damage, wrong
 ):
     damage(monkeypatch, wrong)
     policy, (name, expected) = load("qwen2", "bf16"), BREAKS[damage]

@@ -1,4 +1,4 @@
-"""Whole commands on the pretend device."""
+"""Whole commands on a GPU, real or pretend."""
 
 import gc
 import tomllib
@@ -63,7 +63,7 @@ def test_a_run_trains_with_few_captures_and_frees_its_memory(train, gpu, no_coll
     run = train(**CUDA, **settings, **held_out, steps=3, prompts_per_step=2, callbacks=[Watch()])
     assert all(step["logprob_gap"] < 0.05 for step in run.metrics)
     assert any(step["grad_norm"] for step in run.metrics)
-    assert captures[0] == captures[-1] and gpu.counts["_varlen_attn_backward"]
+    assert captures[0] == captures[-1] and gpu.counts["_varlen_attn"]
     _thresholds.cache_clear()
     assert gpu.peak > 300_000 and gpu.used < 2_000
 
@@ -101,7 +101,7 @@ def test_check_passes(gpu, tmp_path, monkeypatch):
     assert "Triton on, CUDA graphs on" in outrider.check(max_new_tokens=3)["CUDA kernels"]
 
 
-def test_check_says_which_piece_is_off_and_why(gpu, tmp_path, monkeypatch):
+def test_check_says_which_piece_is_off_and_why(pretend_gpu, tmp_path, monkeypatch):
     def no_compiler(*_, **__):
         raise RuntimeError("Failed to find C compiler.")
 
@@ -151,14 +151,14 @@ def test_one_of_several_ranks_stores_a_lower_budget_and_stops(train, tmp_path, m
 
 
 def test_stored_budgets_are_kept_on_the_same_card_and_lowered_on_a_smaller(
-    train, gpu, tmp_path, monkeypatch, capsys
+    train, pretend_gpu, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setitem(memory.RUNTIME_BYTES, True, 0)
     monkeypatch.setitem(memory.PREFILL_TOKENS, True, 256)
     names = "token_budget", "cache_tokens", "recompute"
     sizes = []
     for steps, capacity in (1, 60e6), (2, 59.5e6), (3, 3e6):
-        gpu.capacity = capacity
+        pretend_gpu.capacity = capacity
         train(device="cuda", steps=steps, resume=True)
         sizes.append([stored(tmp_path)[name] for name in names])
     assert sizes[0] == sizes[1] and sizes[2][0] < sizes[1][0] < budgets.MOST_TOKENS
@@ -166,9 +166,9 @@ def test_stored_budgets_are_kept_on_the_same_card_and_lowered_on_a_smaller(
     assert "To fit in memory, this run uses" in capsys.readouterr().out
 
 
-def test_a_run_or_evaluation_that_cannot_fit_stops_before_loading(train, evaluate, gpu):
-    gpu.capacity = 1e9
+def test_a_run_or_evaluation_that_cannot_fit_stops_before_loading(train, evaluate, pretend_gpu):
+    pretend_gpu.capacity = 1e9
     for command in train, evaluate:
         with pytest.raises(InputError, match=r"will not fit.*16 GB free on a GPU"):
             command(device="cuda")
-    assert not gpu.peak
+    assert not pretend_gpu.peak

@@ -55,7 +55,7 @@ def test_attention_grows_linearly_with_the_group():
 
 
 def flash_semantics(
-    query, key, value, query_starts, key_starts, *longest, scale, window_size, enable_gqa
+    query, key, value, query_starts, key_starts, *longest, scale, window_size, enable_gqa=True
 ):
     """What FlashAttention 2.1 and later document, which runs on CUDA only."""
     sizes = query_starts.diff().tolist(), key_starts.diff().tolist()

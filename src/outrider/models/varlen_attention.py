@@ -1,8 +1,9 @@
 """Attention over a prefix tree on CUDA, with variable-length FlashAttention."""
 
+import inspect
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from outrider.types import Ints
 
 KEYS_PER_NODE = 4
 """A call gathers at most this many keys for each node of the tree, and so bounds the memory."""
+GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+"""PyTorch 2.11 accepts grouped queries without being asked, and has no such argument."""
 
 
 def suits_flash(layer: Layer, query: Tensor) -> bool:
@@ -89,5 +94,5 @@ def _attend(layer: Layer, call: _Call, query: Tensor, key: Tensor, value: Tensor
     return varlen_attn(  # type: ignore[return-value]
         query, key[call.keys], value[call.keys], call.query_starts, call.key_starts,
         call.max_queries, call.max_keys, scale=layer.scale,
-        window_size=(layer.window - 1 if layer.window else -1, 0), enable_gqa=True,
+        window_size=(layer.window - 1 if layer.window else -1, 0), **GROUPED_QUERIES,
     )  # fmt: skip
