@@ -1,4 +1,4 @@
-"""The sampler and the learner on a GPU, real or pretend, against a plain forward pass on the CPU."""
+"""The sampler and the learner on a GPU, real or pretend, against a plain pass on the CPU."""
 
 from collections import deque
 

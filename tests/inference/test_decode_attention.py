@@ -66,3 +66,16 @@ def test_the_kernel_compiles_for_a_gpu_without_one():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     shared_memory = subprocess.check_output([sys.executable, "-c", COMPILE], env=environment)
     assert 0 < int(shared_memory) <= 64 << 10
+
+
+THREADS = """
+import torch
+from outrider.inference.numba_attention import numba, share_threads
+share_threads()
+print(torch.get_num_threads(), numba.get_num_threads())
+"""
+
+
+def test_the_cpu_kernel_keeps_to_the_threads_that_the_user_allows():
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", THREADS], env=environment) == b"1 1\n"

@@ -40,8 +40,10 @@ def numba_attention(
 
 def share_threads() -> None:
     """Let Numba's kernels use as many threads as PyTorch does."""
-    most = numba.config.NUMBA_NUM_THREADS
-    numba.set_num_threads(min(torch.get_num_threads(), most))
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # starting Numba has reset the OpenMP that they share
+        torch.set_num_threads(threads)
 
 
 def _array(tensor: Tensor) -> Any:
