@@ -7,6 +7,7 @@ Shapes: B rows, H query heads, G key-value heads, R = H / G, D head size, S cach
 visible tokens.
 """
 
+from functools import cache
 from typing import Any
 
 import numba
@@ -31,7 +32,7 @@ def numba_attention(
     """Store each row's key and value, attend its query to its tokens, and return (B, H, D)."""
     output = np.empty(query.shape, f32)
     share_threads()
-    _attend(
+    _attention_kernel(query.shape[1] // key.shape[1], query.shape[2])(
         *map(_array, (query, key, value, *cache_2SGD, *rows)), output,
         f32(layer.scale), layer.window or 1 << 30, f32(layer.softcap or 0),
     )  # fmt: skip
@@ -52,13 +53,14 @@ def _array(tensor: Tensor) -> Any:
 
 
 @kernel
-def _four_tokens(cache_SGD: Any, slots_L: Any, first: int, group: int) -> Any:
+def _four_tokens(cache_SGD: Any, slots_L: Any, first: int, group: int, size: int) -> Any:
     """Return the flat indices of four tokens' vectors. Past the end, the last token is repeated."""
-    (_, groups, size), last = cache_SGD.shape, len(slots_L) - 1
+    groups, last = cache_SGD.shape[1], len(slots_L) - 1
     # Cache slots are scattered, so the processor cannot foresee them by itself.
-    for t in range(first + AHEAD, min(first + AHEAD + 4, last + 1)):
+    for t in range(4):
+        ahead = (slots_L[np.uintp(min(first + AHEAD + t, last))] * groups + group) * size
         for d in range(0, size, 2 * LANES):
-            simd.prefetch(cache_SGD, (slots_L[np.uintp(t)] * groups + group) * size + d)
+            simd.prefetch(cache_SGD, ahead + d)
     return (
         (slots_L[np.uintp(first)] * groups + group) * size,
         (slots_L[np.uintp(min(first + 1, last))] * groups + group) * size,
@@ -68,10 +70,11 @@ def _four_tokens(cache_SGD: Any, slots_L: Any, first: int, group: int) -> Any:
 
 
 @kernel
-def _score(queries_RD: Any, keys_SGD: Any, tokens: Any, scores_RL: Any, first: int) -> None:
+def _score(
+    queries_RD: Any, keys_SGD: Any, tokens: Any, scores_RL: Any, first: int, repeats: int, size: int
+) -> None:
     """Write the products of every query with the keys of four tokens."""
-    (repeats, size), (i, j, k, m) = queries_RD.shape, tokens
-    whole = size - size % LANES
+    (i, j, k, m), whole = tokens, size - size % LANES
     for r in range(repeats):
         a = b = c = e = splat(f32(0))
         for d in range(0, whole, LANES):
@@ -88,23 +91,25 @@ def _score(queries_RD: Any, keys_SGD: Any, tokens: Any, scores_RL: Any, first: i
 
 
 @kernel
-def _mix(output_RD: Any, values_SGD: Any, tokens: Any, weights_RL: Any, first: int) -> None:
+def _mix(
+    sums_RD: Any, values_SGD: Any, tokens: Any, weights_RL: Any, first: int, repeats: int, size: int
+) -> None:
     """Add the weighted values of four tokens to the output of every query."""
-    (repeats, size), (i, j, k, m) = output_RD.shape, tokens
-    whole = size - size % LANES
-    for r in range(repeats):
-        at = r * weights_RL.shape[1] + first
-        a, b = splat(load_one(weights_RL, at)), splat(load_one(weights_RL, at + 1))
-        c, e = splat(load_one(weights_RL, at + 2)), splat(load_one(weights_RL, at + 3))
-        for d in range(0, whole, LANES):
-            sums = multiply_add(a, load(values_SGD, i + d), load(output_RD, r * size + d))
-            sums = multiply_add(b, load(values_SGD, j + d), sums)
-            sums = multiply_add(c, load(values_SGD, k + d), sums)
-            store(output_RD, r * size + d, multiply_add(e, load(values_SGD, m + d), sums))
+    (i, j, k, m), whole = tokens, size - size % LANES
+    for d in range(0, whole, LANES):
+        a, b = load(values_SGD, i + d), load(values_SGD, j + d)
+        c, e = load(values_SGD, k + d), load(values_SGD, m + d)
+        for r in range(repeats):
+            at, sums = r * weights_RL.shape[1] + first, load(sums_RD, r * size + d)
+            sums = multiply_add(splat(load_one(weights_RL, at)), a, sums)
+            sums = multiply_add(splat(load_one(weights_RL, at + 1)), b, sums)
+            sums = multiply_add(splat(load_one(weights_RL, at + 2)), c, sums)
+            sums = multiply_add(splat(load_one(weights_RL, at + 3)), e, sums)
+            store(sums_RD, r * size + d, sums)
     for d in range(whole, size):
         for r in range(repeats):
             for t in range(4):
-                output_RD[r, d] += weights_RL[r, first + t] * load_one(values_SGD, tokens[t] + d)
+                sums_RD[r, d] += weights_RL[r, first + t] * load_one(values_SGD, tokens[t] + d)
 
 
 @kernel
@@ -129,42 +134,48 @@ def _softmax(scores_L: Any, scale: Any, softcap: Any) -> None:
         scores_L[t] /= total
 
 
-@numba.njit(fastmath=True, error_model="numpy")
+@kernel
 def _attend_group(  # type: ignore[no-untyped-def]
-    query_RD, keys_SGD, values_SGD, slots_L, group, output_RD, scale, softcap
+    query_RD, keys_SGD, values_SGD, slots_L, group, output_RD, scale, softcap, repeats, size
 ):
     """Attend the query heads of one key-value head of one row."""
-    (repeats, size), count = query_RD.shape, len(slots_L)
+    count = len(slots_L)
     queries_RD, scores_RL = np.empty((repeats, size), f32), np.empty((repeats, count + 3), f32)
     for r in range(repeats):
         for d in range(size):
             queries_RD[r, d], output_RD[r, d] = load_one(query_RD, r * size + d), 0
     for first in range(0, count, 4):
-        tokens = _four_tokens(keys_SGD, slots_L, first, group)
-        _score(queries_RD, keys_SGD, tokens, scores_RL, first)
+        tokens = _four_tokens(keys_SGD, slots_L, first, group, size)
+        _score(queries_RD, keys_SGD, tokens, scores_RL, first, repeats, size)
     for r in range(repeats):
         _softmax(scores_RL[r, :count], scale, softcap)
         scores_RL[r, count:] = 0
     for first in range(0, count, 4):
-        tokens = _four_tokens(values_SGD, slots_L, first, group)
-        _mix(output_RD, values_SGD, tokens, scores_RL, first)
+        tokens = _four_tokens(values_SGD, slots_L, first, group, size)
+        _mix(output_RD, values_SGD, tokens, scores_RL, first, repeats, size)
 
 
-@numba.njit(parallel=True, cache=True)
-def _attend(  # type: ignore[no-untyped-def]
-    query, key, value, keys, values, table, batch_slots, positions, cache_slots, output, scale,
-    window, softcap,
-):  # fmt: skip
-    rows, groups, size = key.shape
-    repeats = query.shape[1] // groups
-    # Rows are the inner index, so that a group's prompt stays in the processor's cache.
-    for task in numba.prange(groups * rows):
-        group, row = np.intp(task) // rows, np.intp(task) % rows
-        for d in range(size):
-            keys[cache_slots[row], group, d] = key[row, group, d]
-            values[cache_slots[row], group, d] = value[row, group, d]
-        end, heads = positions[row] + 1, slice(group * repeats, (group + 1) * repeats)
-        slots = table[batch_slots[row], max(0, end - window) : end]
-        _attend_group(
-            query[row, heads], keys, values, slots, group, output[row, heads], scale, softcap
-        )
+@cache
+def _attention_kernel(repeats: int, size: int) -> Any:
+    """Return the kernel for one R and D. As constants, they let LLVM unroll the inner loops."""
+
+    @numba.njit(parallel=True, cache=True, fastmath=True, error_model="numpy")
+    def attend(  # type: ignore[no-untyped-def]
+        query, key, value, keys, values, table, batch_slots, positions, cache_slots, output, scale,
+        window, softcap,
+    ):  # fmt: skip
+        rows, groups, _ = key.shape
+        # Rows are the inner index, so that a group's prompt stays in the processor's cache.
+        for task in numba.prange(groups * rows):
+            group, row = np.intp(task) // rows, np.intp(task) % rows
+            for d in range(size):
+                keys[cache_slots[row], group, d] = key[row, group, d]
+                values[cache_slots[row], group, d] = value[row, group, d]
+            end, heads = positions[row] + 1, slice(group * repeats, (group + 1) * repeats)
+            slots = table[batch_slots[row], max(0, end - window) : end]
+            _attend_group(
+                query[row, heads], keys, values, slots, group, output[row, heads], scale, softcap,
+                repeats, size,
+            )  # fmt: skip
+
+    return attend
