@@ -26,8 +26,8 @@ TILE_QUERIES = {True: 512, False: 96}
 MOST_SCORES = {True: 1 << 26, False: 1 << 21}
 """The most attention scores at a time. On a CPU they then stay in its cache."""
 PADDING_ALLOWED = 1.2
-CALL_OVERHEAD = 4096
-"""The fixed cost of one more stack, in query-key pairs."""
+CALL_OVERHEAD = {True: 1 << 22, False: 1 << 16}
+"""The fixed cost of one more stack, as a number of attention scores."""
 
 
 class _Tile(NamedTuple):
@@ -63,7 +63,8 @@ class TiledAttention:
     def _stacks(self, window: int | None, heads: int, dtype: torch.dtype) -> Iterator[_Stack]:
         gpu, device = self.hardware.cuda, self.hardware.device
         every_tile = _tiles(self.tree, window, TILE_QUERIES[gpu])
-        for tiles in _group_by_size(list(every_tile), MOST_SCORES[gpu] // heads):
+        limits = MOST_SCORES[gpu] // heads, CALL_OVERHEAD[gpu] // heads
+        for tiles in _group_by_size(list(every_tile), *limits):
             width = max(tile.queries for tile in tiles)
             length = max(len(tile.keys) for tile in tiles)
             ends_B1 = np.array([[len(tile.keys)] for tile in tiles])
@@ -154,14 +155,14 @@ def _tiles(tree: PrefixTree, window: int | None, most_queries: int) -> Iterator[
             yield _Tile(end - start, path[first_key:end])
 
 
-def _group_by_size(tiles: list[_Tile], most_pairs: int) -> Iterator[list[_Tile]]:
+def _group_by_size(tiles: list[_Tile], most_pairs: int, overhead: int) -> Iterator[list[_Tile]]:
     """Group tiles into stacks, and start a new stack where padding would cost too much."""
     stack: list[_Tile] = []
     needed = width = 0
     for tile in sorted(tiles, key=lambda tile: (len(tile.keys), tile.queries)):
         pairs = tile.queries * len(tile.keys)
         padded = (len(stack) + 1) * max(width, tile.queries) * len(tile.keys)
-        if stack and padded > min(PADDING_ALLOWED * (needed + pairs) + CALL_OVERHEAD, most_pairs):
+        if stack and padded > min(PADDING_ALLOWED * (needed + pairs) + overhead, most_pairs):
             yield stack
             stack, needed, width = [], 0, 0
         stack.append(tile)
