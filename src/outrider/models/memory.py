@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from outrider.config.engine import RunConfig
 from outrider.config.training import TrainConfig
-from outrider.models.shape import LayerShape, Matrix, ModelShape
+from outrider.models.shape import Matrix, ModelShape
+from outrider.models.token_bytes import TokenBytes
 
 PREFILL_TOKENS = {True: 8192, False: 1024}
 """The tokens of one prefill pass. This and the next two are keyed by whether it runs on a GPU."""
@@ -98,7 +99,7 @@ class MemoryModel:
         if self.config.sampler == "vllm":
             return items | {"activations": merging}
         tokens = max(PREFILL_TOKENS[self.machine.gpu], self._oversized)
-        prefill = (tokens if self.fast else budgets.cache_tokens) * self._prefill_per_token
+        prefill = (tokens if self.fast else budgets.cache_tokens) * self._tokens.prefill
         return items | {"activations": max(merging, prefill, self._decoding(budgets))}
 
     def learning(self, budgets: Budgets) -> Items:
@@ -121,7 +122,7 @@ class MemoryModel:
         tokens = budgets.token_budget if self.fast else rows
         # A micro-batch that exceeds the budget is always checkpointed.
         for count, recompute in (tokens, budgets.recompute), (self._oversized, True):
-            passing = max(at_head, count * self._backward_per_token(recompute, sharded))
+            passing = max(at_head, count * self._tokens.backward(recompute, sharded))
             passing += 0 if self.fast else 3 * width * count * shape.vocabulary
             kept = self.kept_per_token(budgets._replace(recompute=recompute))
             activations = max(activations, count * kept + passing)
@@ -162,7 +163,7 @@ class MemoryModel:
             # The hidden states have the dtype of the embedding, which FSDP casts as it gathers.
             state = shape.hidden * (width if self._lora or sharded else 4)
             return outside + len(shape.layers) * state
-        return outside + sum(self._kept_by_layers[sharded])
+        return outside + sum(self._tokens.kept_by_layers[sharded])
 
     def runtime(self, budgets: Budgets) -> float:
         """Return the bytes that are not tensors."""
@@ -276,44 +277,8 @@ class MemoryModel:
         return _truncates(self.config.model_dump(include={*names, "sets"}))
 
     @cached_property
-    def _kept_by_layers(self) -> dict[bool, list[float]]:
-        """The bytes that each layer keeps of a token, by whether the model is sharded."""
-        return {x: [self._kept_by(layer, x) for layer in self.shape.layers] for x in (False, True)}
-
-    def _kept_by(self, layer: LayerShape, sharded: bool) -> float:
-        width, hidden, inner = self.machine.width, self.shape.hidden, _inner(layer)
-        # Each product keeps its input, and attention and the activation function keep its output.
-        numbers = sum(m.uses * (m.inputs + m.outputs) for m in layer.matrices) - 2 * hidden
-        numbers += sum(m.uses * hidden for m in layer.matrices if m.experts) + 6 * layer.channels
-        numbers += -inner if self.shape.silu else inner  # SiLU and its product are computed again
-        if self._lora:
-            numbers -= 3 * hidden  # adapters that read one norm's output share it
-        elif width >= 4:
-            numbers -= 5 * hidden  # without a cast, the norms' outputs are computed again too
-        elif sharded:
-            numbers -= 5 * hidden - layer.norms  # likewise, from a copy in the compute dtype
-        norms = 4 * layer.norms + (4 if self._lora else 4 + width) * layer.head_norms
-        return width * (numbers + self._lora * len(layer.matrices)) + norms + _states(layer)
-
-    def _backward_per_token(self, recompute: bool, sharded: bool) -> float:
-        """Return the bytes of a token that exist only during one layer's backward pass."""
-        return self._passing_per_token + recompute * max(self._kept_by_layers[sharded])
-
-    @cached_property
-    def _passing_per_token(self) -> float:
-        width, hidden = self.machine.width, self.shape.hidden
-        return 12 * hidden + max(
-            width * max(3 * _inner(x), 8 * x.queries + 16 * x.keys) + 64 * x.channels
-            for x in self.shape.layers
-        )
-
-    @cached_property
-    def _prefill_per_token(self) -> float:
-        width, hidden = self.machine.width, self.shape.hidden
-        return 16 * hidden + max(
-            width * max(4 * _inner(x), 6 * x.queries + 12 * x.keys) + 32 * x.channels
-            for x in self.shape.layers
-        )
+    def _tokens(self) -> TokenBytes:
+        return TokenBytes(self.shape, self.machine.width, self._lora)
 
 
 _SAMPLING = "temperature", "top_p", "top_k"
@@ -328,14 +293,3 @@ def _truncates(settings: dict[str, object]) -> bool:
         if (neutral and value not in neutral) or (name.endswith("temperature") and value == 0):
             return True
     return False
-
-
-def _inner(layer: LayerShape) -> int:
-    """Return the width of a token inside the layer's MLP, or inside all of its experts."""
-    widths = (m.uses * m.inputs for m in layer.matrices if m.experts)
-    return min(widths, default=0) or max((m.inputs for m in layer.matrices), default=0)
-
-
-def _states(layer: LayerShape) -> float:
-    """Return a token's share of its sequence's recurrent state, if that has 128 tokens."""
-    return 4 * layer.recurrent_state / 128

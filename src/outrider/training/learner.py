@@ -14,11 +14,11 @@ from torch import Tensor
 from outrider import distributed
 from outrider.algorithms.part import Part
 from outrider.config.training import TrainConfig
-from outrider.errors import Diverged
 from outrider.models.memory import LEAST_LOGIT_ROWS, logit_rows
 from outrider.models.out_of_memory import RankOutOfMemory
 from outrider.models.policy import Policy
 from outrider.models.reference import ReferenceModel
+from outrider.training.divergence import check_likelihood, check_weight_norm
 from outrider.training.gradient_checkpointing import saving_memory
 from outrider.training.logprobs import OutputLayer
 from outrider.training.loss import FixedLogprobs, Logprobs, MicroBatchLoss
@@ -37,11 +37,6 @@ FILLER = TrainingSample(
 WARM_UP_TOKENS, WARM_UP_LENGTH = 2500, 101
 """Compiling sees a micro-batch of a usual size, since Inductor's code for a sum holds either above
 4,096 terms or below, and other sizes run eagerly."""
-LARGEST_FALL, CHECKED_SAMPLES = 2.5, 8
-"""A step has diverged if the log-probs of its own rollouts fall by more than LARGEST_FALL nats per
-token, in the median of about CHECKED_SAMPLES of them. A healthy step costs hundredths."""
-LARGEST_GROWTH = 10.0
-"""A step has also diverged if the norm of the trained weights grows by more than this factor."""
 
 
 class Learner:
@@ -109,7 +104,10 @@ class Learner:
             self.policy.working.discard()
             norms.append(self.optimizer.step(lr))
         if any(np.isfinite(norms)):
-            self._check_for_divergence(list(chain.from_iterable(minibatches)), fixed.old)
+            before, self.weight_norm = self.weight_norm, self.optimizer.weight_norm()
+            check_weight_norm(before, self.weight_norm)
+            local = list(chain.from_iterable(minibatches))
+            check_likelihood(local, fixed.old, self.score, self.config.temperature)
         # With nothing to train, one sequence still shows whether sampler and learner agree.
         first_sample = _local_share([s for split in splits[:1] for s in split[:1]])
         finite = [norm for norm in norms if np.isfinite(norm)]
@@ -202,31 +200,6 @@ class Learner:
         vocabulary = self.policy.model.config.get_text_config().vocab_size
         self.token_budget = tokens
         self.logit_rows = logit_rows(vocabulary, self.policy.hardware.cuda, tokens)
-
-    def _check_for_divergence(self, samples: list[TrainingSample], old: Logprobs) -> None:
-        """Raise Diverged if the weights have exploded or made the step's own samples unlikely.
-
-        Ruined weights may still be finite, so a check for NaN would not be enough.
-        """
-        before, self.weight_norm = self.weight_norm, self.optimizer.weight_norm()
-        if not self.weight_norm <= LARGEST_GROWTH * before:
-            raise Diverged(f"The weights' norm went from {before:.3g} to {self.weight_norm:.3g}.")
-
-        def fall(checked: list[TrainingSample]) -> float:
-            new = self.score(checked)
-            local = [
-                np.nan_to_num(np.mean((old[s] - new[s])[s.completion.written]), nan=np.inf)
-                for s in checked
-            ]
-            falls = list(chain.from_iterable(distributed.gather(local)))
-            return float(np.median(falls)) * min(self.config.temperature, 1)
-
-        # One sequence is enough to clear most steps, which keeps the check cheap.
-        if fall(samples[:1]) < LARGEST_FALL / 8:
-            return
-        if (nats := fall(samples[:: max(1, len(samples) // CHECKED_SAMPLES)])) > LARGEST_FALL:
-            how = f"fell by {nats:.3g} nats a token" if nats < 1e30 else "is no longer finite"
-            raise Diverged(f"The log-probability of the step's own rollouts {how}.")
 
     def _output_layer(self, policy: Policy) -> OutputLayer:
         return OutputLayer(policy, self.config.sampling, self.logit_rows)
