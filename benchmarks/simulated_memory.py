@@ -9,6 +9,7 @@ import gc
 import math
 import sys
 from collections import Counter, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -123,7 +124,8 @@ def _peaks(
     with (
         patch.object(AutoModelForCausalLM, "from_pretrained", _reader(model)),
         patch("outrider.models.policy.enter_fast_path", entering),
-        patch.object(Learner, "_check_for_divergence", _score_one),
+        patch("outrider.training.learner.check_weight_norm"),
+        patch("outrider.training.learner.check_likelihood", _score_one),
         pretend_cuda(gb=1e6, hollow=True) as gpu,
         distributed.joined("cuda", config.rank_timeout, even_alone=budgets.offload),
     ):
@@ -149,9 +151,9 @@ def _peaks(
     return peaks
 
 
-def _score_one(learner: Learner, samples: list[TrainingSample], _: object) -> None:
+def _score_one(samples: list[TrainingSample], _: object, score: Callable, __: object) -> None:
     """Run the pass of the check for divergence, whose verdict would need values."""
-    learner.score(samples[:1])
+    score(samples[:1])
 
 
 def _reader(config: PreTrainedConfig) -> classmethod:
