@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import agents
 import repertoires
 import tiny
 import torch
@@ -28,6 +29,12 @@ RUNS = {
     "lora": {"lora": {"rank": 2}, "loss": {"kl": 0.1}, "method": "psra", "precision": "fp32"},
     "idle": {"prompts_per_step": 1, "group_size": 2, "method": "reinforce", "offload": True},
     "recipe": {"method": "outrider", "minibatches": 2, "max_new_tokens": 30},
+    "episodes": {
+        "environment_factory": agents.Echo,
+        "data": agents.ECHO_ROWS,
+        "stop": ["a", "e", "i"],
+    }
+    | {"max_new_tokens": 40, "max_observation_tokens": 100},
     "plain": {"fast_path": False, "token_budget": 16},
 }
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
         write_report,
     )  # fmt: skip
     from outrider.config.training import LossConfig, TrainConfig
-    from outrider.errors import InputError
+    from outrider.errors import EndEpisode, InputError
     from outrider.evaluation.evaluation import Evaluation
     from outrider.rewards.reward_model import RewardModel
     from outrider.runs.run import Run
@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
     from outrider.types import (
         Batch,
         Completion,
+        Episode,
         Group,
         Problem,
         Request,
@@ -35,10 +36,10 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
     )  # fmt: skip
 
 __all__ = [
-    "Batch", "Callback", "Completion", "Evaluation", "Group", "InputError", "LossConfig",
-    "MethodContext", "Part", "Problem", "Request", "RewardModel", "Rollout", "Run", "Step",
-    "Tokens", "TrainConfig", "TrainingSample", "Verdict", "check", "compare", "evaluate", "export",
-    "find_strategies", "grade", "inspect_data", "run_study", "train", "write_report",
+    "Batch", "Callback", "Completion", "EndEpisode", "Episode", "Evaluation", "Group", "InputError",
+    "LossConfig", "MethodContext", "Part", "Problem", "Request", "RewardModel", "Rollout", "Run",
+    "Step", "Tokens", "TrainConfig", "TrainingSample", "Verdict", "check", "compare", "evaluate",
+    "export", "find_strategies", "grade", "inspect_data", "run_study", "train", "write_report",
 ]  # fmt: skip
 _MODULES = (
     *("errors", "types", "algorithms.part", "algorithms.context", "training.callbacks", "api"),

@@ -17,6 +17,10 @@ class NoVerdicts(InputError):
     """A feature needs to know which responses are correct, but the rewards do not say."""
 
 
+class EndEpisode(Exception):
+    """A tool or an environment raises this to end the episode, which is then graded as it is."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the closest known name, or "" if none is close."""
     matches = get_close_matches(name, list(known), n=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -48,6 +48,13 @@ class Problem:
         return self.checks or (self.answer or "",)
 
 
+def with_opening(prompt: str | Messages, opening: str) -> str | Messages:
+    """Return the prompt with what an environment's `reset` returned after its last message."""
+    if isinstance(prompt, str):
+        return prompt + opening
+    return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + opening}]
+
+
 def is_binary(rewards: Set[float]) -> bool:
     """Whether the rewards are only 0 and 1, or only −1 and 1."""
     return rewards <= {0, 1} or rewards <= {-1, 1}
@@ -58,6 +65,40 @@ class Request(NamedTuple):
 
     problem: Problem
     rollouts: int
+
+
+@dataclass(eq=False)
+class Episode:
+    """What happened in a rollout that had tools or an environment."""
+
+    prompt: Ints
+    """The tokens before the first reply: the problem's, with the `opening` if there is one."""
+    opening: str = ""
+    """What the environment's `reset` added to the problem's last message."""
+    messages: Messages = field(default_factory=list)
+    """The model's replies and the answers to them, as chat messages. The last is a reply."""
+    calls: int = 0
+    """The number of tool calls, and of replies that the environment's `on_reply` answered."""
+    failures: int = 0
+    """The number of those calls that were malformed, raised an error or ran out of time."""
+    ending: Literal["reply", "environment", "turns", "tokens", "observations"] = "reply"
+    """What ended it: a reply that got no answer, the environment, or one of the three limits."""
+    reward: Any = None
+    """What the environment's `get_reward` returned, by the name of the environment's class."""
+    environment: Any = None
+    """The environment's instance, until the episode has been graded."""
+    on_graded: Callable[[], None] | None = None
+
+    @property
+    def turns(self) -> int:
+        """The number of the model's replies."""
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    def graded(self) -> None:
+        """Give the environment back, for another episode to use."""
+        if self.on_graded:
+            self.on_graded()
+        self.environment = self.on_graded = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +113,8 @@ class Completion:
     loss_mask: NDArray[np.bool_] | None = field(default=None, kw_only=True)
     """True for the tokens that the policy wrote, and False for others, such as a tool's result.
     None means that it wrote them all."""
+    episode: Episode | None = field(default=None, kw_only=True)
+    """The turns that the tokens make up, in a run with tools or an environment."""
 
     @property
     def written(self) -> NDArray[np.bool_]:
@@ -110,6 +153,7 @@ class Rollout(Completion):
     """A completion with its decoded text, its reward and its verdict."""
 
     text: str
+    """The response without its end token. Of an episode, this is the model's last reply."""
     reward: float
     verdict: Verdict
     extras: Mapping[str, Any] = field(default_factory=dict)
@@ -134,6 +178,10 @@ class Group:
         self.rollouts = self.rollouts + [r for r in rollouts if math.isfinite(r.reward)]
         self.unscored = self.unscored + [r for r in rollouts if not math.isfinite(r.reward)]
         return self
+
+    def prompt_of(self, rollout: Rollout) -> Ints:
+        """Return the tokens before a rollout: the problem's, unless an environment added some."""
+        return rollout.episode.prompt if rollout.episode else self.problem.tokens
 
     def forget_verdicts(self) -> None:
         """Set every outcome to `unknown`, for a run whose rewards do not say what is correct."""

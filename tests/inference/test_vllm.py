@@ -3,9 +3,14 @@
 import re
 import subprocess
 import sys
+from collections import deque
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import agents
 import policies
 import pytest
 import tiny
@@ -15,8 +20,10 @@ from transformers import AutoModelForCausalLM, CodeGenConfig, GenerationConfig
 
 from outrider import InputError
 from outrider.config.engine import VllmConfig
+from outrider.config.sampling import SamplingParams
 from outrider.config.training import LoraConfig
 from outrider.inference import vllm
+from outrider.inference.base import Job, SamplerSettings
 from outrider.storage import read_rows
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
@@ -66,6 +73,45 @@ def test_each_family_agrees_with_its_own_forward_pass_after_an_update(tmp_path, 
             weight.data += 0.03 * torch.randn_like(weight)
         gaps.append(policies.largest_gap(policy.model, policies.sampled(policy, sampler)))
     assert max(gaps) < {"fp32": 1e-3, "bf16": 0.1}[precision]
+
+
+def test_each_turn_is_a_request_with_its_own_limit():
+    """With a stand-in for vLLM, which finishes one request in each step."""
+    requests = deque()
+
+    def step():
+        name, _, params = requests.popleft()
+        tokens = [7] * params.max_tokens
+        logprobs = [{7: SimpleNamespace(logprob=-1.0)}] * len(tokens)
+        output = SimpleNamespace(token_ids=tokens, logprobs=logprobs)
+        return [SimpleNamespace(request_id=name, outputs=[output])]
+
+    sampler = object.__new__(vllm.VllmSampler)
+    sampler.request_ids, sampler.llm, sampler.vllm = count(), Mock(), Mock()
+    sampler.vllm.SamplingParams = SimpleNamespace
+    sampler.settings = SamplerSettings(SamplingParams(max_new_tokens=9), frozenset(), 99, 9)
+    sampler.llm.llm_engine = SimpleNamespace(
+        renderer=SimpleNamespace(render_cmpl=list), step=step,
+        add_request=lambda *request: requests.append(request),
+    )  # fmt: skip
+    prompt = policies.PROMPTS[0]
+    queue, lengths = deque([Job(prompt, prompt[:2])]), []
+    for finished in sampler.steps(queue):
+        if not lengths:
+            queue.append(Job(prompt, prompt[:1], max_tokens=3, keep=True))
+        lengths.append([len(each.tokens) for _, group in finished for each in group])
+    assert lengths == [[], [9, 9], [3]]
+
+
+@needs_vllm
+def test_episodes_agree_with_the_learner(train, tmp_path):
+    sizes = {"hidden_size": 256, "initializer_range": 0.05, "eos_token_id": agents.ENDS}
+    run = train(
+        model=tiny.save_model(tmp_path / "model", **sizes), sampler="vllm", vllm=EAGER.model_dump(),
+        data=agents.ECHO_ROWS, environment_factory=agents.Echo, prompts_per_step=8,
+        max_new_tokens=40, max_observation_tokens=100,
+    )  # fmt: skip
+    assert all(step["turns"] > 2 and step["logprob_gap"] < 1e-3 for step in run.metrics)
 
 
 @needs_vllm

@@ -198,9 +198,7 @@ class Method:
     def _samples(self, group: Group, advantages: Floats, weight: float) -> list[TrainingSample]:
         per_sequence = self.config.loss.average == "sequence"
         return [
-            TrainingSample(
-                group.problem.tokens, r, a, weight / r.length if per_sequence else weight
-            )
+            TrainingSample(group.prompt_of(r), r, a, weight / r.length if per_sequence else weight)
             for r, a in zip(group.rollouts, advantages.tolist(), strict=True)
         ]
 

@@ -78,7 +78,8 @@ class Part(Settings):
     needs_base: ClassVar[bool] = False
     """Whether it embeds text with the base model, for which memory must then be set aside."""
     refuses: ClassVar[dict[str, str]] = {}
-    """The domains of problems that it cannot work on, each with the reason."""
+    """The domains of problems that it cannot work on, each with the reason. `multi-turn` stands
+    for all problems of a run with tools or an environment."""
     helps_with: ClassVar[tuple[str, ...]] = ()
     """The symptoms for which warnings and the report suggest this part."""
     panels: ClassVar[Panels] = {}

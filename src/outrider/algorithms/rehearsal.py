@@ -41,7 +41,8 @@ class Rehearsal(Part):
     _context: MethodContext
     _solutions: dict[bytes, list[bytes]] = {}
     """Each prompt's solutions, all as packed token ids. They are too large for a checkpoint, so a
-    resume reads them back from the method's log."""
+    resume reads them back from the method's log. A token that the policy did not write, such as a
+    tool's, is stored as −1 − its id."""
     _stored: int = 0
     _seed: int = 0
     _per_step: int = 0
@@ -70,9 +71,11 @@ class Rehearsal(Part):
         for index in rng.choice(len(prompts), self._rehearsed, replace=False):
             known = self._solutions[prompts[index]]
             prompt, tokens = _unpacked(prompts[index]), _unpacked(known[rng.integers(len(known))])
-            unknown = np.zeros(len(tokens))
-            weight = self.weight * normaliser / (self._per_step * len(tokens))
-            completion = Completion(tokens, unknown, unknown, finished=True)
+            unknown, written = np.zeros(len(tokens)), tokens >= 0
+            completion = Completion(
+                _marked(tokens, written), unknown, unknown, True, loss_mask=written
+            )
+            weight = self.weight * normaliser / (self._per_step * completion.length)
             samples.append(TrainingSample(prompt, completion, 1.0, weight, sampled_under=prompt))
         # The samples are spread over the groups, so that every mini-batch gets its share.
         groups = batch.groups or [[]]
@@ -84,9 +87,11 @@ class Rehearsal(Part):
             if group.kind != "original":
                 continue
             for rollout in group.rollouts:
-                is_solution = rollout.verdict.correct and rollout.finished
-                if is_solution and self._remember(group.problem.tokens, rollout.tokens):
-                    rows.append({"prompt": group.problem.tokens, "tokens": rollout.tokens})
+                if not (rollout.verdict.correct and rollout.finished):
+                    continue
+                prompt, tokens = group.prompt_of(rollout), _marked(rollout.tokens, rollout.written)
+                if self._remember(prompt, tokens):
+                    rows.append({"prompt": prompt, "tokens": tokens})
         self._context.log(LOG, rows)
         self._stored += len(rows)
         return self.state_dict() | {"problems": len(self._solutions), "rehearsed": self._rehearsed}
@@ -103,6 +108,11 @@ class Rehearsal(Part):
         if is_new := len(known) < self.kept and solution not in known:
             known.append(solution)
         return is_new
+
+
+def _marked(tokens: Ints, written: Any) -> Ints:
+    """Turn the ids of the tokens that the policy did not write into their stored form, or back."""
+    return np.where(written, tokens, ~tokens)
 
 
 def _packed(tokens: Ints) -> bytes:

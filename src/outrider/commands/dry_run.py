@@ -29,7 +29,7 @@ def dry_run(config: TrainConfig, folder: RunFolder) -> Run:
     """
     folder.check(config)
     method, runtime, _, _ = prepare(config)
-    runtime.rewards.close()
+    runtime.close()
     machine = _machine(config, runtime.hardware)
     needs_base = any(part.needs_base for part in method.parts.values())
     memory = runtime.memory_model(machine, needs_base)

@@ -15,6 +15,7 @@ from outrider.config.commands import EvalConfig
 from outrider.data.prompt_columns import without
 from outrider.data.prompts import PromptBuilder, refuse_written_turns
 from outrider.data.responses import text_attempt, unread_problem
+from outrider.episodes.toolbox import with_toolbox
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, evaluation_sets
 from outrider.evaluation.evaluation import Evaluation, Evaluations
@@ -75,7 +76,8 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
     for name in series.values():
         if not (Path(name) / "config.json").is_file():
             refuse_shards(Path(name))
-    eval_sets = evaluation_sets(config)
+    with_rewards, toolbox = with_toolbox(config)
+    eval_sets = evaluation_sets(with_rewards)
     from outrider.models.out_of_memory import explaining_out_of_memory
     from outrider.rollouts.runtime import Runtime
     from outrider.runs.sources import evaluated_source
@@ -84,7 +86,8 @@ def _evaluate_models(config: EvalConfig, folder: RunFolder) -> Iterator[Evaluati
     if config.sampler == "vllm" and len(sources) > 1:
         raise InputError("--sampler vllm evaluates one model in a run. Name one.")
     for step, source in sources.items():
-        runtime = Runtime(config, source, [(s.dataset, s.params.max_new_tokens) for s in eval_sets])
+        datasets = [(each.dataset, each.params.max_new_tokens) for each in eval_sets]
+        runtime = Runtime(with_rewards, source, datasets, toolbox)
         with explaining_out_of_memory(), closing(runtime):
             yield from _evaluate_model(config, folder, runtime, eval_sets, step)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from outrider.config.engine import EngineConfig, LoadingConfig, RunConfig
+from outrider.config.episodes import EpisodeConfig
 from outrider.config.fields import (
     ONE_OR_MORE,
     USUAL_KEY_VARIABLE,
@@ -74,7 +75,9 @@ class EndpointConfig(Settings):
     """How often a request is retried after a rate limit, a server error or a lost connection."""
 
 
-class EvalConfig(RunConfig, LoadingConfig, ResponsesConfig, EndpointConfig, SamplingParams):
+class EvalConfig(
+    RunConfig, EpisodeConfig, LoadingConfig, ResponsesConfig, EndpointConfig, SamplingParams
+):
     """General
 
     The settings of `outrider eval`.
@@ -104,6 +107,11 @@ class EvalConfig(RunConfig, LoadingConfig, ResponsesConfig, EndpointConfig, Samp
             raise ValueError("--responses takes the place of --model and --endpoint")
         if self.model and not self.data:
             raise ValueError("--data is required")
+        if self.has_episodes and (self.responses or self.endpoint):
+            raise ValueError(
+                "--tools and --environment-factory need a local --model, and do not work with "
+                "--endpoint or --responses"
+            )
         return self
 
 

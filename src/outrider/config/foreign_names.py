@@ -89,7 +89,19 @@ ROWS = [
         "steps", "num_train_epochs", "trainer.total_epochs",
         "One pass over the data takes its number of problems over `--prompts-per-step` steps.",
     ),
-    Row("max_new_tokens", "max_completion_length", "data.max_response_length"),
+    Row(
+        "max_new_tokens", "max_completion_length", "data.max_response_length",
+        "Tool results do not count here, but towards `--max-observation-tokens`.",
+    ),
+    Row(
+        "tools", "", f"{ROLLOUT}.multi_turn.tool_config_path",
+        "`tools` and `environment_factory` are TRL's.",
+    ),
+    Row(
+        "max_turns", "max_tool_calling_iterations", f"{ROLLOUT}.multi_turn.max_assistant_turns",
+        "It counts the model's replies, so it is TRL's value plus 1.",
+    ),
+    Row("max_result_chars", "", f"{ROLLOUT}.multi_turn.max_tool_response_length"),
     Row("temperature", "", f"{ROLLOUT}.temperature"),
     Row("top_p", "", f"{ROLLOUT}.top_p"),
     Row("top_k", "", f"{ROLLOUT}.top_k", "0 allows all tokens."),

@@ -114,6 +114,11 @@ class GradingConfig(ColumnConfig, Output):
         """The name of the built-in verifier among the rewards, or None if there is none."""
         return next((reward for reward in self.reward if reward in BUILT_IN_REWARDS), None)
 
+    @property
+    def has_environment(self) -> bool:
+        """Whether an environment plays each problem, and so may supply its prompt and its task."""
+        return bool(getattr(self, "environment_factory", None))
+
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         if sum(reward in BUILT_IN_REWARDS for reward in self.reward) > 1:

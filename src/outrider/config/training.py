@@ -16,6 +16,7 @@ from pydantic import (
 
 from outrider.config.adapters import with_own_lora
 from outrider.config.engine import LoadingConfig, RunConfig
+from outrider.config.episodes import EMPTY_PROMPT, EpisodeConfig
 from outrider.config.fields import (
     MOST_ROLLOUTS,
     ONE_OR_MORE,
@@ -193,7 +194,9 @@ class SavingConfig(Settings):
     """Also log metrics to tensorboard, wandb or both (TRL's report_to)."""
 
 
-class TrainConfig(RunConfig, LoadingConfig, MemoryConfig, ValidationConfig, SavingConfig):
+class TrainConfig(
+    RunConfig, EpisodeConfig, LoadingConfig, MemoryConfig, ValidationConfig, SavingConfig
+):
     """Training
 
     The settings of `outrider train`.
@@ -246,6 +249,13 @@ class TrainConfig(RunConfig, LoadingConfig, MemoryConfig, ValidationConfig, Savi
     @classmethod
     def _lora_of_an_adapter(cls, values: Any) -> Any:
         return with_own_lora(values)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_environment_needs_no_data(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("environment_factory"):
+            return {"data": [{"prompt": EMPTY_PROMPT}]} | values
+        return values
 
     @field_validator("lr")
     @classmethod

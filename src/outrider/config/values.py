@@ -27,7 +27,7 @@ def merge(*layers: Mapping[str, Any]) -> Values:
         for path, value in layer.items():
             key, _, inner = path.replace("-", "_").partition(".")
             value = {inner: value} if inner else value
-            if isinstance(value, Mapping) and key not in SOURCES:
+            if isinstance(value, Mapping) and key not in (*SOURCES, "environment_factory"):
                 below = merged.get(key)
                 value = merge(below if isinstance(below, dict) else {}, value)
             merged[key] = value

@@ -138,7 +138,9 @@ def read_problems(
     """
     with bulk_allocation():
         dataset = LoadedDataset(name, [ColumnMapping(table, config) for table in tables])
-        for example in _distinct(dataset, by_row=config.reward != [config.built_in]):
+        # An environment may make a new task of a row at each reset, so repeated rows count.
+        by_row = config.reward != [config.built_in]
+        for example in _read(dataset) if config.has_environment else _distinct(dataset, by_row):
             doubts = (
                 code_tasks.doubts(example.checks, example.text) if example.domain == "code" else ()
             )
@@ -151,6 +153,19 @@ def read_problems(
     return dataset
 
 
+def _read(dataset: LoadedDataset) -> Iterator[RawExample]:
+    """Yield the example of every row that has one, and record why the others are left out."""
+    for mapping in dataset.mappings:
+        for reason, numbers in mapping.table.other_splits.items():
+            dataset.left_out[mapping.table.name, reason] += numbers
+        for number, row in mapping.table.rows.items():
+            example = mapping.read(number, row)
+            if isinstance(example, str):
+                dataset.left_out[mapping.table.name, example].append(number)
+            else:
+                yield example
+
+
 def _distinct(dataset: LoadedDataset, by_row: bool) -> list[RawExample]:
     """Read every row, and return the examples without duplicates.
 
@@ -159,18 +174,11 @@ def _distinct(dataset: LoadedDataset, by_row: bool) -> list[RawExample]:
     """
     first: dict[str, RawExample] = {}
     copies: dict[str, list[RawExample]] = defaultdict(list)
-    for mapping in dataset.mappings:
-        for reason, numbers in mapping.table.other_splits.items():
-            dataset.left_out[mapping.table.name, reason] += numbers
-        for number, row in mapping.table.rows.items():
-            example = mapping.read(number, row)
-            if isinstance(example, str):
-                dataset.left_out[mapping.table.name, example].append(number)
-                continue
-            text = example.prompt if isinstance(example.prompt, str) else repr(example.prompt)
-            identity = " ".join(text.split())
-            if first.setdefault(identity, example) is not example:
-                copies[identity].append(example)
+    for example in _read(dataset):
+        text = example.prompt if isinstance(example.prompt, str) else repr(example.prompt)
+        identity = " ".join(text.split())
+        if first.setdefault(identity, example) is not example:
+            copies[identity].append(example)
     for identity, others in copies.items():
         original = first[identity]
         if original.domain != "own" and not all(

@@ -1,6 +1,7 @@
 """From a row's prompt to the tokens that the model reads."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from functools import cache, cached_property
@@ -44,6 +45,8 @@ class PromptBuilder:
 
     config: PromptConfig
     tokenizer: Any = None
+    tools: Callable[[RawExample], list[dict[str, Any]]] | None = None
+    """Gives the schemas of the tools that an example's episodes may call."""
 
     @property
     def templated(self) -> bool:
@@ -105,8 +108,11 @@ class PromptBuilder:
         return text
 
     def variables(self, example: RawExample) -> dict[str, Any]:
-        """Return the chat template variables, such as `tools`, that the example's row sets."""
-        return template_variables(example.columns, self.config.ignore_columns)
+        """Return the chat template variables, such as `tools`, that the example sets."""
+        variables = template_variables(example.columns, self.config.ignore_columns)
+        if self.tools and (schemas := self.tools(example)):
+            variables["tools"] = schemas
+        return variables
 
     def render_messages(self, messages: Messages, /, **variables: Any) -> str:
         """Apply the chat template, or join the messages with blank lines if none is used.

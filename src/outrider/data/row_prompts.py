@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from outrider.config.episodes import EMPTY_PROMPT
 from outrider.config.grading import GradingConfig
 from outrider.data import columns, countdown_rows
 from outrider.data.columns import cell, find, is_blank, is_ignored, matching, missing
@@ -27,6 +28,8 @@ class RowPrompts:
         self.table, self.needed, self.template = table, needed, config.prompt_template
         self.column: str | None = None
         self.context: str | None = None
+        self.optional = config.has_environment
+        """Whether a row may leave its prompt to the environment's `reset`."""
         self.is_puzzle = config.built_in in ("auto", "countdown") and (
             countdown_rows.is_countdown(table, find(table, columns.PROMPT, config.prompt_column))
         )
@@ -57,6 +60,8 @@ class RowPrompts:
         prompt = prompt_of(cell(row, self.column)) if self.column else None
         if not self.column and self.is_puzzle and (puzzle := countdown_rows.puzzle_of(row)):
             return countdown_rows.PROMPT.format(numbers=list(puzzle[0]), target=puzzle[1])
+        if self.optional and (not self.column or is_blank(cell(row, self.column))):
+            return EMPTY_PROMPT
         context = _context_of(cell(row, self.context)) if self.context else None
         if context and not isinstance(prompt, list) and context not in (prompt or ""):
             return f"{context} {prompt or ''}" if prompt or self.context == "instruction" else None
@@ -107,7 +112,7 @@ class RowPrompts:
         is_verl_format = "reward_model.ground_truth" in table.columns
         flag = None if is_verl_format or not self.needed else "--prompt-column"
         self.column = find(table, columns.PROMPT, named, flag, prompt_of)
-        if self.column is None and self.needed and not self.is_puzzle:
+        if self.column is None and self.needed and not (self.is_puzzle or self.optional):
             raise missing(table, "prompt", "Name it with --prompt-column or --prompt-template.")
         context = None if named or is_verl_format else find(table, columns.CONTEXT)
         is_used = context and context != self.column and not is_ignored(context, config)

@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 EVALUATION = 1
 """The random stream of evaluations. It is separate, so that evaluating does not change a run."""
 SAVE_SECONDS, SAVE_ROLLOUTS = 5.0, 8192
+OTHER_TASKS = (
+    "The environment began the samples of a problem with different texts. If those are different "
+    "tasks, pass@k is not that of one task: make the task follow from the `seed` of `reset`."
+)
 VOTING_DOMAINS = {"math", "choice", "text"}
 
 
@@ -52,8 +56,9 @@ class Responder(NamedTuple):
     ) -> "Responder":
         """Return the responder for the weights that the runtime's sampler currently holds."""
         ends, identity = sorted(runtime.source.end_tokens), {"weights": weights, "model": model}
+        tools = [runtime.toolbox.fingerprint] if runtime.toolbox else []
         return cls(
-            runtime.respond, problems, lambda index: (problems[index].tokens, ends), identity
+            runtime.respond, problems, lambda i: (problems[i].tokens, ends, *tools), identity
         )
 
 
@@ -104,7 +109,11 @@ class Evaluator:
         stored, stale = self._stored(origin, may_discard=not on_accepted)
         if on_accepted:
             on_accepted()
-        if stale:
+        if stale and isinstance(self.rewards, Rewards) and self.rewards.read_environments:
+            logger.info(f"{eval_set.name}: playing again, as the rewards read the environments")
+            distributed.once(self.file.discard)()
+            stored.clear()
+        elif stale:
             self.regrade(responder.problems)
         if stored:
             again = ", and graded them again" if stale else ""
@@ -115,7 +124,8 @@ class Evaluator:
                 stream = EVALUATION, step % 2**32, crc32(key.encode())
                 problem = responder.problems[index]
                 seeds = derive_seeds(self.config.seed, stream, wanted)[stored[key] :]
-                queue.append(RolloutJob(problem.tokens, seeds, problem, (index,)))
+                # The task's seed leaves out the step, so that every evaluation has the same tasks.
+                queue.append(RolloutJob(problem.tokens, seeds, problem, (index,), False, stream[2]))
         with console.activity(f"evaluating {eval_set.name}", sum(len(job.seeds) for job in queue)):
             for batch in self.generator.run(responder.respond, queue):
                 rows = (self._row(index, origin(index), each) for (index,), each in batch.items())
@@ -220,6 +230,8 @@ class Evaluator:
         content = rollouts_row(
             self.items[index].prompt, self.items[index].answer, rollouts, self.has_reward_function
         )
+        if len({each.episode.opening for each in rollouts if each.episode}) > 1:
+            origin = origin | {"caveats": [*origin.get("caveats", ()), OTHER_TASKS]}
         return {"key": self.keys[index]} | origin | self._grading(index) | content
 
 

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,9 +15,10 @@ from outrider import storage
 from outrider.errors import InputError
 from outrider.evaluation.counts import ProblemCounts, answer_fingerprint
 from outrider.rewards.verifier import Attempt
-from outrider.types import Completion, Ints, Problem, Rollout
+from outrider.types import Completion, Episode, Ints, Problem, Rollout
 
 Row = dict[str, Any]
+OF_AN_EPISODE = ("opening", "messages", "calls", "failures", "ending", "reward")
 
 
 def rollouts_row(
@@ -37,6 +38,8 @@ def rollouts_row(
             "verdict": _verdict(rollout),
             "error_class": rollout.verdict.error_class,
         }
+        if rollout.episode:
+            entry["episode"] = {name: getattr(rollout.episode, name) for name in OF_AN_EPISODE}
         if rollout.extras:
             entry["extras"] = rollout.extras
         if with_ids and len(rollout.tokens):
@@ -50,9 +53,24 @@ def stored_attempts(row: Row, problem: Problem) -> list[Attempt]:
     attempts = []
     for rollout in row["rollouts"]:
         tokens = np.frombuffer(base64.b64decode(rollout.get("ids", "")), "<i4")
-        completion = Completion(tokens, np.empty(0), np.empty(0), rollout["finished"])
+        episode = Episode(problem.tokens, **rollout["episode"]) if "episode" in rollout else None
+        unknown = np.empty(0)
+        completion = Completion(tokens, unknown, unknown, rollout["finished"], episode=episode)
         attempts.append(Attempt(problem, completion, rollout["text"]))
     return attempts
+
+
+def transcript(episode: Mapping[str, Any]) -> str:
+    """Return an episode's fields as text for a person, with each message under its role."""
+    parts = [f"[environment]\n{episode['opening']}"] if episode["opening"] else []
+    for message in episode["messages"]:
+        texts = [message.get(key) for key in ("reasoning_content", "thinking", "content")]
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            texts.append(f"→ {function['name']} {arguments}")
+        role = " ".join(filter(None, [message["role"], message.get("name")]))
+        parts.append("\n".join([f"[{role}]", *filter(None, texts)]))
+    return "\n\n".join(parts)
 
 
 def without_verdicts(row: Row) -> Row:

@@ -46,6 +46,8 @@ class RunningBatch:
         self.parent = np.zeros(count, np.int64)
         """The cache slot of the token before it. Equal parent and token mean equal sequences."""
         self.generated = np.zeros(count, np.int64)
+        self.limit = np.zeros(count, np.int64)
+        """The number of generated tokens at which a sequence is truncated."""
         self._tokens = np.zeros((count, max_new_tokens), np.int32)
         self._logprobs = np.zeros((count, max_new_tokens), np.float32)
         self._entropies = np.zeros((count, max_new_tokens), np.float32)
@@ -68,6 +70,7 @@ class RunningBatch:
         self.parent[batch_slots] = cached[-1] if len(cached) else NO_SLOT
         self.generated[batch_slots] = 0
         for slot, sequence in zip(taken, sequences, strict=True):
+            self.limit[slot] = sequence.job.max_tokens or self._tokens.shape[1]
             completion = sequence.completion
             if count := len(completion.tokens):
                 self.generated[slot], self._tokens[slot, :count] = count, completion.tokens

@@ -2,8 +2,8 @@
 
 Sequences that have the same tokens so far share one row of the forward pass, and fork when they
 sample different tokens. Those of a hybrid share only their prompt, as each has a recurrent state.
-Scheduling depends on counts alone, never on time, so a run repeats
-exactly.
+An episode's cache is kept between its turns, so that a turn reads only what has been added.
+Scheduling depends on counts alone, never on time, so a run repeats exactly.
 """
 
 import logging
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from outrider.inference.base import Job, SamplerSettings
+from outrider.inference.base import Decoder, Finished, Job, Sampler, SamplerSettings
 from outrider.inference.batch import RunningBatch, SequenceState
 from outrider.inference.kv_cache import KvCacheAllocator
 from outrider.inference.model_runner import DecodeStep, ModelRunner
@@ -31,7 +31,7 @@ REFILL_SHARE = 8
 """Admission waits until 1 / REFILL_SHARE of the batch slots are free, so prefills are batched."""
 
 
-class FastSampler:
+class FastSampler(Sampler):
     """The built-in `Sampler`, for models on the fast path.
 
     If memory runs out, it halves its batch and its cache, the latter down to `least_cache_tokens`,
@@ -59,11 +59,11 @@ class FastSampler:
         self._runner.compile(settings.params)
         self._start_engine(settings)
 
-    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+    def steps(self, queue: deque[Job]) -> Iterator[Finished]:
         while True:
             assert self.engine and self._runner
             try:
-                return (yield from self.engine.generate(queue))
+                return (yield from self.engine.steps(queue))
             except torch.OutOfMemoryError:
                 cache, rollouts = self._runner_sizes
                 least_cache = min(cache, self.least_cache_tokens or cache)
@@ -79,6 +79,10 @@ class FastSampler:
             # The weights stay, since gathering them again would need the other ranks.
             self._runner.resize(*sizes)
             self._start_engine(self.engine.settings)
+
+    def release(self, job: Job) -> None:
+        if self.engine:
+            self.engine.release(job)
 
     def sleep(self) -> Metrics:
         metrics = self.engine.metrics() if self.engine else {}
@@ -102,7 +106,7 @@ class FastSampler:
         self.engine = Engine(self._runner, limited)
 
 
-class Engine:
+class Engine(Decoder):
     """The scheduler and decoding loop for one set of weights. A weight sync builds a new engine."""
 
     def __init__(self, runner: ModelRunner, settings: SamplerSettings) -> None:
@@ -115,21 +119,29 @@ class Engine:
         """The jobs that have left the queue, each with the completions that it has so far."""
         self.prefix_cache: dict[bytes, Ints] = {}
         """The cache slots of recent prompts, oldest first, kept for a method's next round."""
+        self.kept: dict[Job | None, Ints] = {}
+        """The cache slots of episodes that wait for their next turn, oldest first."""
         self.running_per_step: list[int] = []
         self.forwarded = self.preempted = 0
 
-    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
-        """Yield each job as it finishes. The caller may add jobs to `queue` between yields."""
+    def steps(self, queue: deque[Job]) -> Iterator[Finished]:
         while queue or self.waiting or self.batch.sequences:
             if len(self.batch.free_slots) * REFILL_SHARE >= self.settings.concurrent_rollouts:
                 self._admit(queue)
             self._make_room()
+            finished = []
             for sequence in self._step():
                 done = self.unfinished[sequence.job]
                 done[sequence.number] = sequence.completion
                 if len(done) == len(sequence.job.seeds):
                     del self.unfinished[sequence.job]
-                    yield sequence.job, [done[number] for number in range(len(done))]
+                    finished.append((sequence.job, [done[number] for number in range(len(done))]))
+            yield finished
+
+    def release(self, job: Job | None) -> None:
+        """Free the cache that was kept for a job, if there is any."""
+        if job in self.kept:
+            self.allocator.release(self.kept.pop(job))
 
     def metrics(self) -> Metrics:
         """Return the counts of steps, tokens and preemptions, and how idle the batch was."""
@@ -146,20 +158,40 @@ class Engine:
         headroom = min(HEADROOM, self.settings.params.max_new_tokens)
         needed = headroom * len(self.batch.sequences)
         admitted, contexts = 0, defaultdict[bytes, list[SequenceState]](list)
+        earlier_turns: dict[bytes, Ints] = {}
         while admitted < len(self.batch.free_slots) and (self.waiting or queue):
             if not self.waiting:
                 job = queue.popleft()
                 self.unfinished[job] = {}
                 self.waiting.extend(SequenceState(job, number) for number in range(len(job.seeds)))
-            tokens = self.waiting[0].tokens
-            key = _key(tokens)
-            needed += headroom + (0 if key in contexts else len(tokens))
+            tokens, earlier = self.waiting[0].tokens, self.waiting[0].job.continues
+            key, unread = _key(tokens), len(tokens) - len(self.kept.get(earlier, ()))
+            needed += headroom + (0 if key in contexts else unread)
             # A sequence that runs alone always fits, since the cache holds one of full length.
             if not self._free_up(needed) and (admitted or self.batch.sequences):
                 break
+            if earlier in self.kept and key not in contexts:
+                earlier_turns[key] = self.kept.pop(earlier)
+            self.release(earlier)
+            self._free_up(needed, even_kept=True)
             contexts[key].append(self.waiting.popleft())
             admitted += 1
+        self._extend([(contexts.pop(key), cached) for key, cached in earlier_turns.items()])
         self._prefill(contexts)
+
+    def _extend(self, episodes: list[tuple[list[SequenceState], Ints]]) -> None:
+        """Start each list of identical sequences, of which the given cache slots hold a prefix."""
+        rows_4T = []
+        for sequences, cached in episodes:
+            tokens = sequences[0].tokens[len(cached) : -1]
+            added = self.allocator.allocate(len(tokens))
+            batch_slot = self._start(sequences, np.concatenate([cached, added]))[0]
+            self.allocator.release(cached)
+            positions = len(cached) + np.arange(len(tokens))
+            rows_4T.append(np.stack([tokens, positions, np.full(len(tokens), batch_slot), added]))
+            self.forwarded += len(tokens)
+        if rows_4T:
+            self.runner.extend(np.concatenate(rows_4T, axis=1), self.prefill_tokens)
 
     def _prefill(self, contexts: dict[bytes, list[SequenceState]]) -> None:
         """Start each list of identical sequences, prefilling those not in the prefix cache."""
@@ -186,7 +218,7 @@ class Engine:
 
     def _make_room(self) -> None:
         """Preempt the newest sequences while the cache is full. They are prefilled again later."""
-        while not self._free_up(len(self.batch.sequences)):
+        while not self._free_up(len(self.batch.sequences), even_kept=True):
             self.waiting.extendleft(self._stop(self.batch.running[-1:], finished=[False]))
             self.preempted += 1
 
@@ -210,18 +242,22 @@ class Engine:
         if stops := self.settings.stops:
             for index in stops.may_end(tokens):
                 finished[index] |= stops.reached(batch.response(running[index]))
-        over = finished | (batch.generated[running] == self.settings.params.max_new_tokens)
+        over = finished | (batch.generated[running] == batch.limit[running])
         return self._stop(running[over], finished[over].tolist()) if over.any() else []
 
     def _stop(self, batch_slots: Ints, finished: list[bool]) -> list[SequenceState]:
-        """Take sequences out of the batch, and release their cache slots except the prompts'."""
+        """Take sequences out of the batch, and release the cache slots that nothing will reuse."""
         lengths = self.batch.position[batch_slots]
         cache_slots = self.runner.read_table(batch_slots, int(lengths.max()))
         sequences = list(map(self.batch.remove, batch_slots.tolist(), finished))
-        if not self.runner.recurrent:  # a hybrid's state at the end of the prompt is gone by now
+        if not self.runner.recurrent:  # a hybrid's state has left with its batch slot
             row_of_job = {sequence.job: row for row, sequence in enumerate(sequences)}
             for job, row in row_of_job.items():
-                self._cache_prompt(job.prompt, cache_slots[row])
+                if not job.continues:
+                    self._cache_prompt(job.prompt, cache_slots[row])
+                if job.keep and finished[row]:
+                    self.kept[job] = cache_slots[row, : lengths[row]].copy()
+                    self.allocator.retain(self.kept[job])
         self.allocator.release(cache_slots[np.arange(cache_slots.shape[1]) < lengths[:, None]])
         return sequences
 
@@ -235,10 +271,15 @@ class Engine:
         if len(self.prefix_cache) > self.settings.concurrent_rollouts // REFILL_SHARE:
             self._evict_oldest()
 
-    def _free_up(self, needed: int) -> bool:
-        """Evict cached prompts until `needed` cache slots are free, and return whether they are."""
+    def _free_up(self, needed: int, even_kept: bool = False) -> bool:
+        """Evict cached prompts until `needed` cache slots are free, and return whether they are.
+
+        With `even_kept`, waiting episodes lose their cache next, and are prefilled again later.
+        """
         while self.allocator.free < needed and self.prefix_cache:
             self._evict_oldest()
+        while even_kept and self.allocator.free < needed and self.kept:
+            self.release(next(reversed(self.kept)))
         return self.allocator.free >= needed
 
     def _evict_oldest(self) -> None:

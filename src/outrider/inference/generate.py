@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from outrider.inference.base import Job, SamplerSettings
+from outrider.inference.base import Finished, Job, Sampler, SamplerSettings
 from outrider.inference.padded_batch import Batching, PaddedBatch, best_batching
 from outrider.inference.sampling import sample_tokens, uniforms
 from outrider.inference.weights import cast_matrices
@@ -23,10 +23,11 @@ Row = tuple[Job, int]
 """A job, and the number of one of its completions."""
 
 
-class PlainSampler:
+class PlainSampler(Sampler):
     """A `Sampler` for models that have no fast path.
 
     Each prompt of a batch is run once for all its rollouts, and a row leaves the batch as it ends.
+    It keeps no cache between batches, and a whole batch counts as one step.
     """
 
     model: PreTrainedModel | None = None
@@ -44,7 +45,7 @@ class PlainSampler:
             if self.batching != Batching.PADDED:
                 logger.info(f"This model cannot be padded, so it samples by {self.batching.value}")
 
-    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+    def steps(self, queue: deque[Job]) -> Iterator[Finished]:
         done = defaultdict[Job, dict[int, Completion]](dict)
         while queue:
             jobs = sorted(
@@ -54,10 +55,12 @@ class PlainSampler:
             while waiting:
                 rows, batching = self._next_batch(waiting)
                 sample = self._by_generate if batching == Batching.GENERATE else self._sample
+                finished = []
                 for (job, number), completion in zip(rows, sample(rows), strict=True):
                     done[job][number] = completion
                     if len(done[job]) == len(job.seeds):
-                        yield job, [each for _, each in sorted(done.pop(job).items())]
+                        finished.append((job, [each for _, each in sorted(done.pop(job).items())]))
+                yield finished
 
     def sleep(self) -> Metrics:
         self.close()
@@ -82,24 +85,27 @@ class PlainSampler:
 
     def _sample(self, rows: list[Row]) -> list[Completion]:
         settings, params = self.settings, self.settings.params
-        jobs = {job: index for index, job in enumerate(dict.fromkeys(job for job, _ in rows))}
-        batch = PaddedBatch(self.model, self.hardware, [job.prompt for job in jobs])
+        prompts = {job.prompt.tobytes(): job.prompt for job, _ in rows}
+        place_of = {key: place for place, key in enumerate(prompts)}
+        batch = PaddedBatch(self.model, self.hardware, list(prompts.values()))
         seeds_N, end_tokens = _seeds(rows), list(settings.end_tokens)
         tokens_NT = np.zeros((len(rows), params.max_new_tokens), np.int64)
         logprobs_NT, entropies_NT = np.zeros((2, *tokens_NT.shape), np.float32)
         lengths_N = np.zeros(len(rows), int)
-        running, places = np.arange(len(rows)), np.array([jobs[job] for job, _ in rows])
+        limits_N = np.array([settings.limit(job) for job, _ in rows])
+        running = np.arange(len(rows))
+        places = np.array([place_of[job.prompt.tobytes()] for job, _ in rows])
         for step in range(params.max_new_tokens):
             randoms = uniforms(seeds_N[running], lengths_N[running])
             tokens, logprobs_NT[running, step], entropies_NT[running, step] = sample_tokens(
                 batch.logits_BV, places, randoms, params
             )
             tokens_NT[running, step], lengths_N[running] = tokens, step + 1
-            ended = np.isin(tokens, end_tokens)
+            ended = np.isin(tokens, end_tokens) | (limits_N[running] == step + 1)
             if stops := settings.stops:
                 for index in stops.may_end(tokens):
                     ended[index] |= stops.reached(tokens_NT[running[index], : step + 1])
-            if ended.all() or step + 1 == params.max_new_tokens:
+            if ended.all():
                 break
             batch.advance(places[~ended], tokens[~ended])
             running = running[~ended]
@@ -114,6 +120,7 @@ class PlainSampler:
         """Sample prompts of one length with the model's `generate`, which keeps ended rows."""
         assert self.model is not None
         seeds_B, end_tokens = _seeds(rows), sorted(self.settings.end_tokens)
+        limits = [self.settings.limit(job) for job, _ in rows]
         steps: list[tuple[Ints, Floats, Floats]] = []
 
         def force_sampled_token(_: Tensor, logits_BV: Tensor) -> Tensor:
@@ -127,7 +134,7 @@ class PlainSampler:
 
         # The checkpoint's own top-k, penalties and the like must not affect sampling.
         self.model.generation_config = GenerationConfig(
-            max_new_tokens=self.settings.params.max_new_tokens,
+            max_new_tokens=max(limits),
             eos_token_id=end_tokens or None,
             pad_token_id=end_tokens[0] if end_tokens else 0,
         )
@@ -137,8 +144,11 @@ class PlainSampler:
             self.model.generate(
                 ids, attention_mask=torch.ones_like(ids), logits_processor=[force_sampled_token]
             )
-        columns = (np.stack(column, axis=1) for column in zip(*steps, strict=True))
-        return [self.settings.ended(*row) for row in zip(*columns, strict=True)]
+        columns = [np.stack(column, axis=1) for column in zip(*steps, strict=True)]
+        return [
+            self.settings.ended(*(column[row, :limit] for column in columns))
+            for row, limit in enumerate(limits)
+        ]
 
 
 def _seeds(rows: list[Row]) -> Ints:

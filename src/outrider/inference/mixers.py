@@ -1,4 +1,4 @@
-"""The sampler's two kinds of `TokenMixer`, for prefill and for decoding, and the memory they share.
+"""The sampler's kinds of `TokenMixer`, for prefill and for decoding, and the memory they share.
 
 Shapes: S cache slots, B rows, G key-value heads, D head size, C channels, K kernel size.
 """
@@ -138,6 +138,19 @@ class Decode:
         output, after = rule.stepwise([x[:, None] for x in inputs], states.index_select(0, slots))
         states.index_copy_(0, slots, after.float())
         return output[:, 0]
+
+
+class Extend(Decode):
+    """Like `Decode`, for rows of which several may be consecutive tokens of one sequence.
+
+    It does not serve hybrids, whose states advance by one token in a pass.
+    """
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache_2SGD = self.memory.cache(key)
+        for cached, new in zip(cache_2SGD, (key, value), strict=True):
+            cached.index_copy_(0, self.rows.cache_slots_B, new)  # before any row reads them
+        return self.attention(layer, self.rows, query, key, value, cache_2SGD)
 
 
 _current: ContextVar[Prefill | Decode] = ContextVar("mixer")

@@ -12,7 +12,14 @@ from torch import Tensor
 from outrider.config.sampling import SamplingParams
 from outrider.inference.cuda_graphs import CudaGraphRunner, padded_size
 from outrider.inference.kv_cache import SCRATCH, DecodeRows
-from outrider.inference.mixers import Decode, DecodeAttention, ModelMemory, Prefill, run_model
+from outrider.inference.mixers import (
+    Decode,
+    DecodeAttention,
+    Extend,
+    ModelMemory,
+    Prefill,
+    run_model,
+)
 from outrider.inference.sampling import draw, on_host
 from outrider.inference.stock_attention import stock_attention
 from outrider.inference.weights import SamplerModel
@@ -99,6 +106,21 @@ class ModelRunner:
         mixer = Prefill(self.memory, TreeMixer(tree, self.hardware), cache_slots_T, *owners_2N)
         with self.hardware.autocast():
             run_model(self.weights.model, tokens_T, positions_T, mixer)
+
+    @torch.no_grad()
+    def extend(self, rows_4T: Ints, most_rows: int) -> None:
+        """Run and cache tokens that follow cached ones, such as a tool's result.
+
+        A row has a token, its position, its batch slot and its cache slot, which the table already
+        holds. The rows of one sequence are in order.
+        """
+        for start in range(0, rows_4T.shape[1], most_rows):
+            part_4B = np.ascontiguousarray(rows_4T[:, start : start + most_rows], np.int64)
+            tokens_B, positions_B, *slots = torch.as_tensor(part_4B, device=self.device)
+            rows = DecodeRows(self.table, slots[0], positions_B, slots[1])
+            with self.hardware.autocast():
+                mixer = Extend(self.memory, rows, self.attention)
+                run_model(self.weights.model, tokens_B, positions_B, mixer)
 
     @torch.no_grad()
     def step(self, step: DecodeStep, params: SamplingParams) -> tuple[Ints, Floats, Floats]:

@@ -18,7 +18,7 @@ from outrider import distributed
 from outrider.config.engine import VllmConfig
 from outrider.config.sampling import SamplingParams
 from outrider.errors import InputError, first_line
-from outrider.inference.base import Job, SamplerSettings
+from outrider.inference.base import Finished, Job, Sampler, SamplerSettings
 from outrider.models.architecture import is_multimodal
 from outrider.models.fast_path import TEXT
 from outrider.models.forward_passes import forward_passes
@@ -33,8 +33,11 @@ CHECKED_TOKENS, LARGEST_GAP = 16, 0.25
 """At start, vLLM's log-probs of this many tokens must be this close to the policy's, on average."""
 
 
-class VllmSampler:
-    """A `Sampler` that runs vLLM colocated with the learner, and puts it to sleep in between."""
+class VllmSampler(Sampler):
+    """A `Sampler` that runs vLLM colocated with the learner, and puts it to sleep in between.
+
+    Each turn of an episode is a request, which finds the earlier turns in vLLM's prefix cache.
+    """
 
     def __init__(self, policy: Policy, config: VllmConfig, longest: int, concurrent: int) -> None:
         # vLLM runs in this process, so that weights pass as tensors and tensor-parallel ranks
@@ -107,7 +110,7 @@ class VllmSampler:
         if not self.checked:
             self._check_against(policy)
 
-    def generate(self, queue: deque[Job]) -> Iterator[tuple[Job, list[Completion]]]:
+    def steps(self, queue: deque[Job]) -> Iterator[Finished]:
         engine = self.llm.llm_engine
         running: dict[str, tuple[Job, int]] = {}
         done: defaultdict[Job, dict[int, Completion]] = defaultdict(dict)
@@ -118,12 +121,14 @@ class VllmSampler:
                 for index, seed in enumerate(job.seeds.tolist()):
                     name = str(next(self.request_ids))
                     running[name] = job, index
-                    engine.add_request(name, prompt, self._sampling_params(seed))
+                    engine.add_request(name, prompt, self._sampling_params(job, seed))
+            finished = []
             for result in engine.step():
                 job, index = running.pop(result.request_id)
                 done[job][index] = self._completion(result.outputs[0])
                 if len(done[job]) == len(job.seeds):
-                    yield job, [each for _, each in sorted(done.pop(job).items())]
+                    finished.append((job, [each for _, each in sorted(done.pop(job).items())]))
+            yield finished
 
     def sleep(self) -> Metrics:
         if self.awake and self.can_sleep:
@@ -160,11 +165,11 @@ class VllmSampler:
             raise _refusal(policy, f"its log-probs are {gap:.2f} nats from those of transformers")
         self.checked = True
 
-    def _sampling_params(self, seed: int) -> Any:
+    def _sampling_params(self, job: Job, seed: int) -> Any:
         settings = self.settings
         return self.vllm.SamplingParams(
             seed=seed >> 1,
-            max_tokens=settings.params.max_new_tokens,
+            max_tokens=settings.limit(job),
             temperature=settings.params.temperature,
             top_p=settings.params.top_p,
             top_k=settings.params.top_k,

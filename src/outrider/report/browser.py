@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from outrider.evaluation.comparison import pair
 from outrider.evaluation.history import StoredEvaluation
+from outrider.evaluation.samples import transcript
 from outrider.report.methods import shortened
 from outrider.report.run_data import RunData
 from outrider.runs.folder import ROLLOUTS
@@ -108,6 +109,7 @@ def _entry(problem: Listed, detail: int) -> Entry:
     title = prompt = rows[0]["prompt"]
     if isinstance(prompt, list):
         title = next((m["content"] for m in prompt[::-1] if m["role"] == "user"), prompt)
+    title = title or rows[0]["rollouts"][0].get("episode", {}).get("opening", "")
     return {
         "dataset": problem.dataset,
         "outcome": problem.outcome,
@@ -126,7 +128,8 @@ def _responses(rollouts: list[dict[str, Any]], detail: int) -> Entry:
     classes: dict[tuple[str, Any, bool], list[tuple[int, str]]] = {}
     for number, r in enumerate(rollouts, 1):
         label = (r["verdict"] or f"reward {r['reward']:.3g}").replace("_", " ")
-        classes.setdefault((label, r["error_class"], r["finished"]), []).append((number, r["text"]))
+        text = transcript(r["episode"]) if "episode" in r else r["text"]
+        classes.setdefault((label, r["error_class"], r["finished"]), []).append((number, text))
     ranked = sorted(classes.items(), key=lambda each: (each[0][0] != "correct", -len(each[1])))
     every, most = detail == EVERY_RESPONSE, LONGEST_TEXT if detail == SHORT else None
     verdicts = [r["verdict"] for r in rollouts]

@@ -30,6 +30,16 @@ TRAINING: list[Panel] = [
     ),
     ("Diversity of errors within a group", "nats", {"error_entropy": "entropy of error classes"}),
     ("Response length", "tokens", {"response_tokens": "mean"}),
+    ("Episodes", "mean per episode", {"turns": "turns", "tool_calls": "calls"}),
+    (
+        "Failed calls, and episodes at a limit",
+        "share",
+        {
+            "tool_failures": "failed calls",
+            "out_of_turns": "out of turns",
+            "out_of_observations": "out of observation tokens",
+        },
+    ),
     (
         "Responses that cannot earn a reward",
         "share",

@@ -11,7 +11,7 @@ from outrider.types import Metrics
 WATCHED = (
     *("cut_off", "no_answer", "all_wrong", "all_correct", "unjudged", "logprob_gap"),
     *("rollouts", "unscored_rollouts", "trained_rollouts", "discarded_updates"),
-    "rollouts_with_signal",
+    *("rollouts_with_signal", "tool_failures", "out_of_turns", "out_of_observations"),
 )
 WINDOW = 10
 """Means over so many steps are judged, so that one odd step raises no alarm."""
@@ -42,7 +42,17 @@ class Diagnostics:
         return dict(self._findings(means))
 
     def _findings(self, m: Metrics) -> Iterator[tuple[str, str]]:
-        if m["cut_off"] > MOST:
+        if m["tool_failures"] > MOST:
+            finding = f"{m['tool_failures']:.0%} of tool calls failed."
+            yield "tool failures", f"{finding} Read their errors in rollouts.jsonl."
+        if m["out_of_observations"] > MOST:
+            finding = f"{m['out_of_observations']:.0%} of episodes had no room for a result."
+            advice = "Raise --max-observation-tokens, or lower --max-result-chars."
+            yield "observations", f"{finding} {advice}"
+        elif min(m["out_of_turns"], m["cut_off"]) > MOST:
+            finding = f"{m['out_of_turns']:.0%} of episodes ran out of turns."
+            yield "turns", f"{finding} Raise --max-turns."
+        elif m["cut_off"] > MOST:
             limit = self.settings["max_new_tokens"]
             finding = f"{m['cut_off']:.0%} of rollouts were cut off at {limit} tokens."
             yield "cut off", f"{finding} Raise --max-new-tokens."

@@ -78,6 +78,8 @@ class Rewards(Verifier):
         self.built_in = ByDomain(config, domains) if config.built_in else None
         self.graders: list[Any] = [function or self.built_in for function in functions]
         self.grades_groups_alone = not any(functions)
+        self.read_environments = any(f.reads_environments for f in self.functions.values())
+        """Whether a reward may read environments, and so cannot grade a stored episode again."""
         self.conditions: dict[str, Any] = {
             "reward": self.names,
             "reward_weights": self.weights,

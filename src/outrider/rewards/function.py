@@ -22,7 +22,7 @@ from outrider.config.grading import GradingConfig
 from outrider.errors import InputError
 from outrider.rewards.reward_model import ModelScorer, as_reward_model, reward_reference
 from outrider.rewards.verifier import Attempt, Grade
-from outrider.types import Verdict
+from outrider.types import Verdict, with_opening
 from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import load_object, short_name
 
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 TRL_LISTS = ("prompts", "completions", "completion_ids")
 TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
+OF_EPISODES = ("episodes", "environments")
+"""The further lists in a run with tools, and in one with an environment."""
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 RETRY_SECONDS = (0.1, 1.0, 4.0)
 MOST_CALLS_AT_ONCE = 64
@@ -71,10 +73,12 @@ class RewardFunction:
         parameters = inspect.signature(self.function).parameters
         self.for_verl = "solution_str" in parameters
         self.needs_token_ids = "completion_ids" in parameters
-        others = sorted({*columns} - {*TRL_LISTS, *TRL_HELPERS, "prompt"})
-        self.keywords = self._keywords_to_pass(
-            VERL if self.for_verl else [*TRL_LISTS, *TRL_HELPERS, *others]
-        )
+        own = [*TRL_LISTS, *TRL_HELPERS]
+        if getattr(config, "has_episodes", False):
+            own += OF_EPISODES if config.has_environment else OF_EPISODES[:1]
+        others = sorted({*columns} - {*own, "prompt"})
+        self.keywords = self._keywords_to_pass(VERL if self.for_verl else [*own, *others])
+        self.reads_environments = config.has_environment and "environments" in self.keywords
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade | None]:
         """Return a grade for each attempt, or None where the function returned None."""
@@ -146,7 +150,7 @@ class RewardFunction:
         def call() -> Any:
             logged.clear()
             lists = {
-                name: [_copied(_for_trl(name, attempt)) for attempt in attempts]
+                name: [_for_trl(name, attempt) for attempt in attempts]
                 for name in keywords
                 if name not in helpers
             }
@@ -245,15 +249,21 @@ async def _retried_async(call: Any, semaphore: asyncio.Semaphore) -> Any:
 
 
 def _for_trl(name: str, attempt: Attempt) -> Any:
-    problem = attempt.problem
+    problem, episode = attempt.problem, attempt.completion.episode
     if name == "prompts":
-        return problem.prompt
+        return _copied(with_opening(problem.prompt, episode.opening if episode else ""))
     if name == "completions":
-        chat = not isinstance(problem.prompt, str)
-        return [{"role": "assistant", "content": attempt.text}] if chat else attempt.text
+        if isinstance(problem.prompt, str):
+            return attempt.text
+        reply = [{"role": "assistant", "content": attempt.text}]
+        return _copied(episode.messages) if episode else reply
+    if episode and name == "episodes":
+        return episode
+    if episode and name == "environments" and episode.environment is not None:
+        return episode.environment
     if name == "completion_ids":
         return attempt.completion.tokens.tolist()
-    return problem.columns.get(name, problem.answer if name == "answer" else None)
+    return _copied(problem.columns.get(name, problem.answer if name == "answer" else None))
 
 
 def _for_verl(name: str, attempt: Attempt) -> Any:

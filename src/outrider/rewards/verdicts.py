@@ -29,12 +29,13 @@ def reward_names(rewards: Sequence[Any]) -> list[str]:
     return names
 
 
-def verdict_names(config: GradingConfig) -> list[str]:
+def verdict_names(config: GradingConfig, loaded: bool = True) -> list[str]:
     """Return --verdict-from as reward names. Its entries may also be written as in --reward."""
     names, chosen = reward_names(config.reward), []
     for each in config.verdict_from:
         name = names[config.reward.index(each)] if each in config.reward else each
-        if name not in names:
+        # An environment's own reward joins the others only once the environment is loaded.
+        if name not in names and not (config.has_environment and not loaded):
             raise InputError(
                 f"--verdict-from {name!s:.60} is not among the rewards, which are "
                 f"{', '.join(names)}.{did_you_mean(str(name), names)} A reward with a weight of 0 "

@@ -27,6 +27,8 @@ class RolloutJob(Job):
     """Identifies the job on every rank. Jobs are graded in the order of their keys."""
     urgent: bool = False
     """Whether to grade it as soon as it is sampled, if the rewards can grade one group alone."""
+    task_seed: int = 0
+    """The seed for an environment's `reset`, which all rollouts of a group have in common."""
 
 
 Responses = Iterable[tuple[Key, list[Attempt], bool]]
@@ -117,6 +119,8 @@ class RolloutGenerator:
             grade = next(grades) if attempt.problem.graded else NO_ANSWER
             assert grade
             reward, verdict, extras = grade
+            if attempt.completion.episode:
+                attempt.completion.episode.graded()
             return Rollout(
                 **vars(attempt.completion),
                 text=attempt.text,

@@ -67,8 +67,25 @@ def rollout_metrics(rollouts: Rollouts) -> Metrics:
         "response_tokens": _mean(rollout.length for rollout in first),
         **failure_shares(first),
         "grade_seconds": rollouts.generator.grading_seconds,
+        **_episodes(first),
         **_extras(first),
         **_only_reward(rollouts, rewards),
+    }
+
+
+def _episodes(rollouts: Sequence[Rollout]) -> Metrics:
+    """Return the means of the rollouts that are episodes, or nothing if none is."""
+    episodes = [rollout.episode for rollout in rollouts if rollout.episode]
+    if not episodes:
+        return {}
+    calls = sum(episode.calls for episode in episodes)
+    return {
+        "turns": _mean(episode.turns for episode in episodes),
+        "tool_calls": calls / len(episodes),
+        "tool_failures": sum(episode.failures for episode in episodes) / max(calls, 1),
+        "observation_tokens": _mean(len(r.tokens) - r.length for r in rollouts),
+        "out_of_turns": _mean(episode.ending == "turns" for episode in episodes),
+        "out_of_observations": _mean(episode.ending == "observations" for episode in episodes),
     }
 
 

@@ -20,6 +20,9 @@ from outrider.config.training import TrainConfig
 from outrider.data.dataset import LoadedDataset
 from outrider.data.problem_set import ProblemSet
 from outrider.data.prompts import PromptBuilder
+from outrider.episodes.chat_format import ChatFormat
+from outrider.episodes.play import Player
+from outrider.episodes.toolbox import Toolbox
 from outrider.errors import InputError
 from outrider.inference.base import Sampler, SamplerSettings
 from outrider.inference.cuda_checks import with_working_kernels
@@ -36,6 +39,7 @@ from outrider.models.shape import ModelShape
 from outrider.models.source import ModelSource
 from outrider.rewards.combined import Rewards
 from outrider.rewards.verifier import Attempt
+from outrider.rollouts.episodes import EpisodeScheduler
 from outrider.rollouts.generator import RolloutGenerator, RolloutJob
 from outrider.rollouts.step import Rollouts
 from outrider.types import Completion
@@ -61,17 +65,28 @@ class Runtime:
     """The longest sequence, prompt and response together, that the sampler can hold."""
 
     def __init__(
-        self, config: RunConfig, source: ModelSource, datasets: Sequence[tuple[LoadedDataset, int]]
-    ) -> None:
-        """Each data set comes with the length limit of its responses."""
-        self.config, self.source = config, source
+        self, config: RunConfig, source: ModelSource, datasets: Sequence[tuple[LoadedDataset, int]],
+        toolbox: Toolbox | None = None,
+    ) -> None:  # fmt: skip
+        """Each data set comes with the length limit of its responses.
+
+        With a `toolbox`, the rollouts are episodes.
+        """
+        self.config, self.source, self.toolbox = config, source, toolbox
         self.hardware = choose_hardware(config.device, config.precision)
         _check_sampler(config)
-        self.builder = PromptBuilder(config, source.tokenizer)
+        self.builder = PromptBuilder(config, source.tokenizer, toolbox.schemas if toolbox else None)
+        self.chat: ChatFormat | None = None
+        if toolbox:
+            self.chat = ChatFormat(self.builder, source.end_tokens, toolbox.has_tools)
+            toolbox.check([example for dataset, _ in datasets for example in dataset.items])
         self.problem_sets = [self._tokenise(*each) for each in datasets]
         pairs = zip(self.problem_sets, datasets, strict=True)
         self.longest = max(problems.longest + limit for problems, (_, limit) in pairs)
         """The most tokens in a prompt and its response."""
+        if toolbox:
+            self.longest += toolbox.config.max_observation_tokens
+            self.longest = min(self.longest, source.context_length or self.longest)
         if config.cache_tokens and config.cache_tokens < self.longest:
             raise InputError(
                 f"--cache-tokens {config.cache_tokens} cannot hold one rollout of the longest "
@@ -168,11 +183,13 @@ class Runtime:
             self.sampler.close()
 
     def close(self) -> None:
-        """End the reward workers, and free the memory of the sampler and of the loaded models.
+        """End all workers, and free the memory of the sampler and of the loaded models.
 
         A traceback or a user's object may still refer to a model, so its weights are emptied.
         """
         self.rewards.close()
+        if self.toolbox:
+            self.toolbox.close()
         if hasattr(self, "sampler"):
             self.sampler.close()
         hidden = any(policy.root or policy.source.four_bit for policy in self.loaded)
@@ -184,7 +201,7 @@ class Runtime:
 
     def update_weights(self, policy: Policy, params: SamplingParams) -> None:
         """Give the sampler the policy's current weights, to sample with these settings."""
-        self.stop = params.stop
+        self.params = params
         stops = StopStrings(params.stop, self.source.tokenizer) if params.stop else None
         limits = self.budgets.cache_tokens, self.budgets.concurrent_rollouts
         settings = SamplerSettings(params, self.source.end_tokens, *limits, stops)
@@ -192,9 +209,18 @@ class Runtime:
 
     def respond(self, queue: deque[RolloutJob]) -> Iterator[tuple[RolloutJob, list[Attempt]]]:
         """Sample the jobs, and yield each with its responses as tokens and as text."""
+        if self.toolbox and self.chat:
+            context = min(self.room, self.source.context_length or self.room)
+            player = Player(self.toolbox, self.chat, self.params, context)
+            most, steps = self.budgets.concurrent_rollouts, self.toolbox.config.rejoin_steps
+            yield from EpisodeScheduler(self.sampler, player, most, steps).run(queue)
+            return
         for job, completions in self.sampler.generate(queue):
-            pairs = zip(completions, self.decode(completions), strict=True)
-            yield job, [Attempt(job.problem, c, before_stop(text, self.stop)) for c, text in pairs]
+            texts = (before_stop(text, self.params.stop) for text in self.decode(completions))
+            yield (
+                job,
+                [Attempt(job.problem, *pair) for pair in zip(completions, texts, strict=True)],
+            )
 
     def rollouts(self, *key: int) -> Rollouts:
         """Return a method's interface for sampling. Each `key` gives its own random stream."""
@@ -236,7 +262,7 @@ class Runtime:
 
     def _tokenise(self, dataset: LoadedDataset, max_new_tokens: int) -> ProblemSet:
         config = self.config.model_copy(update={"max_new_tokens": max_new_tokens})
-        builder = PromptBuilder(config, self.source.tokenizer)
+        builder = replace(self.builder, config=config)
         problems = ProblemSet(dataset, builder, self.source.context_length)
         vocab_size = self.source.config.get_text_config().vocab_size
         token = max(p.tokens.max() for p in problems.built.values() or problems[:1])
@@ -261,6 +287,11 @@ def _empty(policy: Policy) -> None:
 def _check_sampler(config: RunConfig) -> None:
     if config.sampler != "vllm":
         return
+    if config.team > 1 and getattr(config, "has_episodes", False):
+        raise InputError(
+            "Tools and environments need --vllm.tensor-parallel 1. The ranks that share a model "
+            "would each make every call, and could get different results."
+        )
     if getattr(config, "dry_run", False):
         return
     if (ranks := distributed.world_size()) % config.team:

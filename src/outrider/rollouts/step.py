@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from zlib import crc32
 
 from outrider.inference.base import derive_seeds
 from outrider.rollouts.generator import Respond, RolloutGenerator, RolloutJob
@@ -61,7 +62,8 @@ class Rollouts:
         index, round_ = self._indices[group], self._rounds[group]
         seeds = derive_seeds(self.key[0], (*self.key[1:], index, round_), count)
         urgent = may_get_more and not round_
-        return RolloutJob(group.problem.tokens, seeds, group.problem, (index,), urgent)
+        task_seed = crc32(repr((self.key, index)).encode())
+        return RolloutJob(group.problem.tokens, seeds, group.problem, (index,), urgent, task_seed)
 
     def _extend(self, group: Group, rollouts: list[Rollout]) -> Group:
         group.extend(rollouts)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from outrider.config.episodes import NAMED
 from outrider.config.fields import BUILT_IN_REWARDS
 from outrider.config.values import SOURCES, Values
 
-PATHS = (*SOURCES, "model", "base_model", "reference", "reward", "method")
+CODE = ("reward", "method", "tools", "environment_factory")
+PATHS = (*SOURCES, "model", "base_model", "reference", *CODE)
 
 
 def anchored(values: Values) -> Values:
@@ -48,13 +50,15 @@ def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
             return value
         if key == "method" and "+" in value:
             return "+".join(changed(key, value.split("+")))
+        if key == "environment_factory" and (named := NAMED.fullmatch(value)):
+            return f"{named[1]}={changed(key, named[2])}"
         is_reward_model = key == "reward" and ":" not in value and value not in BUILT_IN_REWARDS
-        if is_reward_model or key not in ("reward", "method"):
+        if is_reward_model or key not in CODE:
             return change(value)
         file, _, name = value.rpartition(":")
         new = change(file) if file.endswith(".py") else None
         # A plus sign in a method's path would be read as joining two parts.
-        return f"{new}:{name}" if new and (key == "reward" or "+" not in new) else value
+        return f"{new}:{name}" if new and (key != "method" or "+" not in new) else value
 
     keys = values.keys() & PATHS
     if "endpoint" in values:

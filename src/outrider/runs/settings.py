@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from outrider.config.engine import RunConfig
+from outrider.config.episodes import EpisodeConfig
 from outrider.config.secrets import HIDDEN, masked
 from outrider.config.values import SOURCES, C, Values, flag, flatten, merge, validate
 from outrider.data.tasks import task_defaults
@@ -24,12 +25,14 @@ def command_config(schema: type[C], file: str | Path | None, overrides: Values) 
 
 def plain_values(config: RunConfig) -> Values:
     """Return the config as values for TOML, without secrets or data, which may be in memory."""
-    objects = {*SOURCES, "reward", "verdict_from"}
+    objects = {*SOURCES, "reward", "verdict_from", "tools", "environment_factory"}
     values = config.model_dump(mode="json", exclude_none=True, exclude=objects)
     if getattr(config, "responses", None) and "samples" not in config.model_fields_set:
         del values["samples"]  # given with --responses, it would leave problems out
     values["reward"] = list(map(reward_reference, config.reward))
-    values["verdict_from"] = verdict_names(config)
+    values["verdict_from"] = verdict_names(config, loaded=False)
+    if isinstance(config, EpisodeConfig):
+        values |= config.references()
     return anchored({key: value for key, value in masked(values).items() if value != {}})
 
 

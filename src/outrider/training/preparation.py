@@ -7,6 +7,7 @@ from outrider import distributed
 from outrider.algorithms.method import Method
 from outrider.config.training import TrainConfig
 from outrider.data.dataset import read_training
+from outrider.episodes.toolbox import with_toolbox
 from outrider.errors import InputError
 from outrider.evaluation.eval_sets import EvalSet, training_sets
 from outrider.models.lora_checks import check_lora
@@ -49,6 +50,9 @@ def prepare(config: TrainConfig) -> Prepared:
             f"--reference {config.reference} must have the architecture and the vocabulary of "
             f"--model, as another checkpoint of it has."
         )
+    if config.has_episodes:
+        method.check_domains({"multi-turn"})
+    config, toolbox = with_toolbox(config)
     dataset = read_training(config.data, config)
     method.check_domains({example.domain for example in dataset.items})
     eval_sets = training_sets(config)
@@ -57,7 +61,7 @@ def prepare(config: TrainConfig) -> Prepared:
     if config.keep_best and config.keep_best > (most := eval_sets[0].params.samples):
         raise InputError(f"--keep-best {config.keep_best} needs more than {most} --eval-samples.")
     held_out = [(each.dataset, each.params.max_new_tokens) for each in eval_sets]
-    runtime = Runtime(config, source, [(dataset, config.max_new_tokens), *held_out])
+    runtime = Runtime(config, source, [(dataset, config.max_new_tokens), *held_out], toolbox)
     by_score = {"--keep-best": config.keep_best, "--patience": config.patience}
     by_score |= {"--stop-at": config.stop_at is not None, "This run": config.require_verdicts}
     needing = [*method.needing_verdicts(), *(name for name, used in by_score.items() if used)]

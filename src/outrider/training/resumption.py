@@ -40,6 +40,7 @@ class Resumption:
             problems=[each.fingerprint() for each in sets],
             columns=[each.columns_fingerprint() for each in sets],
             code=runtime.rewards.conditions["reward_code"]
+            | (runtime.toolbox.code if runtime.toolbox else {})
             | {name: code.value for name, code in self.user_parts.items()},
             grading=runtime.rewards.fingerprint,
         )

@@ -32,9 +32,10 @@ class StepLog:
         left = timedelta(seconds=round(fmean(self.seconds) * (steps - metrics["step"])))
         reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
         kl = f"kl {metrics['kl']:.2g}  " if "kl" in metrics else ""
+        turns = f"turns {metrics['turns']:.1f}  " if "turns" in metrics else ""
         logger.info(
             f"step {metrics['step']}/{steps}  reward {reward}  "
-            f"entropy {metrics['entropy']:.2f}  {kl}"
+            f"entropy {metrics['entropy']:.2f}  {kl}{turns}"
             f"trained {metrics['trained_rollouts']}/{metrics['rollouts']}  "
             f"{metrics['seconds']:.1f} s  ETA {left}"
         )

@@ -14,11 +14,12 @@ from outrider.errors import InputError
 from outrider.evaluation.counts import FAILURES
 from outrider.evaluation.evaluation import Evaluation
 from outrider.evaluation.pass_at_k import doublings
+from outrider.evaluation.samples import transcript
 from outrider.rollouts.metrics import every_rollout
 from outrider.runs.settings import plain_values
 from outrider.storage import write_atomically
 from outrider.training.callbacks import Callback
-from outrider.types import Group, Metrics
+from outrider.types import Group, Metrics, Rollout
 
 COMPLETIONS_EVERY = 10
 """The number of steps between W&B's tables of completions, each of which it stores as a file."""
@@ -106,7 +107,7 @@ class WandB(Tracker):
             prompt = group.problem.prompt
             text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
             rows += [
-                [step, text, rollout.text, rollout.reward, rollout.verdict.outcome]
+                [step, text, _shown(rollout), rollout.reward, rollout.verdict.outcome]
                 for rollout in every_rollout([group])
             ]
         return self.table(columns=["step", "prompt", "completion", "reward", "verdict"], data=rows)
@@ -116,6 +117,10 @@ class WandB(Tracker):
 
     def close(self) -> None:
         self.run.finish()
+
+
+def _shown(rollout: Rollout) -> str:
+    return transcript(vars(rollout.episode)) if rollout.episode else rollout.text
 
 
 TRACKERS = {"tensorboard": TensorBoard, "wandb": WandB}

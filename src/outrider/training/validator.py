@@ -54,6 +54,12 @@ class Validator:
 
     def regrade(self) -> None:
         """Grade every stored evaluation again, if its samples have been kept."""
+        if self.runtime.rewards.read_environments:
+            logger.warning(
+                "The stored evaluations keep their grades, since the rewards may read the "
+                "environments, which are not stored."
+            )
+            return
         names = [each.name for each in self.eval_sets]
         for old in self.folder.evaluations():
             number = names.index(old.dataset)

@@ -23,6 +23,8 @@ MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 _added_to_path: list[str] = []
+_shared: dict[Path, ModuleType] = {}
+"""The files that are run only once in the present command."""
 
 
 @contextmanager
@@ -34,10 +36,14 @@ def restoring_import_path() -> Iterator[None]:
     finally:
         sys.path[:] = [each for each in sys.path if each not in _added_to_path[count:]]
         del _added_to_path[count:]
+        _shared.clear()
 
 
-def load_object(reference: str) -> Any:
-    """Load the object that FILE.py:NAME or MODULE:NAME refers to, or raise InputError."""
+def load_object(reference: str, share: bool = False) -> Any:
+    """Load the object that FILE.py:NAME or MODULE:NAME refers to, or raise InputError.
+
+    With `share`, what the command later loads from the same file has the same global variables.
+    """
     location, _, name = reference.rpartition(":")
     if location == IN_MEMORY or "<" in name:
         raise InputError(
@@ -49,7 +55,10 @@ def load_object(reference: str) -> Any:
     if not (is_file or all(map(str.isidentifier, location.split(".")))):
         raise InputError(f"{reference} does not have the form FILE.py:NAME.")
     try:
-        module = _run_file(Path(location), name) if is_file else importlib.import_module(location)
+        if is_file:
+            module = _shared.get(Path(location).resolve()) or _run_file(Path(location), name)
+        else:
+            module = importlib.import_module(location)
     except InputError:
         raise
     except Exception as error:
@@ -60,6 +69,8 @@ def load_object(reference: str) -> Any:
             ) from error
         kind = type(error).__name__
         raise InputError(f"{location} fails on import: {kind}: {first_line(error)}") from error
+    if share and is_file:
+        _shared[Path(location).resolve()] = module
     if not hasattr(module, name):
         raise InputError(f"{location} defines no {name}.{did_you_mean(name, dir(module))}")
     return getattr(module, name)

@@ -103,6 +103,10 @@ class Psra(Part):
         "PSRA: use without guidance": ("share of unguided probes", {"psra/occupancy/*": ""}),
     }
 
+    refuses: ClassVar[dict[str, str]] = {
+        "multi-turn": "its strategies are found in single replies, and certified without tools"
+    }
+
     _context: MethodContext
     _repertoire: Repertoire | None = None
     _tracker: Tracker

@@ -86,7 +86,7 @@ class Svs(Part):
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(
         ("countdown", "gym", "choice"),
         "their verifier needs the original problem, so it cannot grade a variant",
-    )
+    ) | {"multi-turn": "it writes a new problem from one reply, which is only a part of an episode"}
     panels: ClassVar[Panels] = {
         "SvS: the funnel": ("per step", {f"svs/{key}": key.replace("_", " ") for key in FUNNEL}),
         "SvS: why syntheses earned nothing": ("per step", {"svs/rejected/*": ""}),

@@ -1,0 +1,1 @@
+"""Multi-turn episodes: tools, environments, and the turns that the model takes with them."""
