@@ -1,6 +1,7 @@
 """The built-in sampler's copy of the policy, with its matrices in the form that decodes fastest."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +21,14 @@ class SamplerModel:
 
     def __init__(self, policy: Policy) -> None:
         assert policy.fast_path
-        self.policy, self.model, hardware = policy, policy.for_sampling(), policy.hardware
+        self.policy, hardware = policy, policy.hardware
+        self.model = policy.for_sampling(filled=False)
         self.packed = can_pack(hardware)
         first_names = {weight: name for name, weight in self.model.named_parameters()}
         names = {
             name: first_names[weight]  # a tied weight has two names
             for name, weight in self.model.named_parameters(remove_duplicate=False)
         }
-        del first_names  # so that each weight is freed once it is converted
 
         # Joining matrices copies them, which a frozen model on a GPU would otherwise not need.
         copies = self.packed or policy.trainable()
@@ -36,7 +37,8 @@ class SamplerModel:
         alone = set(linear).difference(*joined)
         self.tensors = defaultdict[str, list[Tensor]](list)
         """The tensors that hold each of the policy's weights."""
-        for group in *joined, *([name] for name in linear if name in alone):
+        groups = [*joined, *([name] for name in alone)]
+        for group in self._as_filled(sorted(groups, key=lambda x: linear.index(x[0])), names):
             for name, tensor in self._convert(group).items():
                 self.tensors[names[name]].append(tensor)
         cast_matrices(self.model, hardware.dtype)
@@ -60,6 +62,29 @@ class SamplerModel:
         """Drop the copy now. Its layers refer to themselves, so they would await the collector."""
         for layer in decoder_layers(self.model):
             del layer.forward
+
+    def _as_filled(self, groups: list[list[str]], names: dict[str, str]) -> Iterator[list[str]]:
+        """Fill the model with the policy's weights, and yield each group of layers once it can.
+
+        Merged or gathered weights are new tensors, and this way few exist unconverted at a time.
+        `names` maps each parameter's name to that of the policy's weight.
+        """
+        missing = defaultdict[str, list[str]](list)
+        for alias, name in names.items():
+            missing[name].append(alias)
+        waiting = deque(groups)
+
+        def is_filled(layer: str) -> bool:
+            return all(names.get(f"{layer}.{kind}") not in missing for kind in ("weight", "bias"))
+
+        for name, weight in self.policy.sampling_weights():
+            parameter = nn.Parameter(weight.detach(), requires_grad=False)
+            for alias in missing.pop(name, []):
+                owner, _, kind = alias.rpartition(".")
+                setattr(self.model.get_submodule(owner), kind, parameter)
+            while waiting and all(map(is_filled, waiting[0])):
+                yield waiting.popleft()
+        assert not missing
 
     def _convert(self, names: list[str]) -> dict[str, Tensor]:
         """Replace these linear layers, and return the tensors that now hold their parameters."""

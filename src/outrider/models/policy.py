@@ -240,15 +240,18 @@ class Policy:
             return self.weights(self.hardware.dtype, quantised=False)
         return ((name, weight.detach()) for name, weight in self.parameters.items())
 
-    def for_sampling(self) -> PreTrainedModel:
-        """Return a copy of the model's modules that has the `sampling_weights`.
+    def for_sampling(self, filled: bool = True) -> PreTrainedModel:
+        """Return a copy of the model's modules, which if `filled` has the `sampling_weights`.
 
         It shares the policy's 4-bit layers, and their adapters.
         """
-        model = with_weights(self.skeleton, dict(self.sampling_weights()))
+        model = with_weights(self.skeleton, dict(self.sampling_weights()) if filled else {})
         names = map(plain_name, self.quantised)
         attach(model, {name: FourBitView(self.model.get_submodule(name)) for name in names})
-        return model.to(self.hardware.device)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.hardware.device))
+        return model
 
     def save_trained(self, folder: Path) -> None:
         """Save the weights that training changes: the adapters, or else the complete model."""
