@@ -24,9 +24,9 @@ class Result:
     def ms_per_token(self, key: str = "seconds") -> float:
         return statistics.median(self._of_steps(key))
 
-    def spread(self, key: str) -> str:
+    def spread(self, key: str, digits: int = 2) -> str:
         each = self._of_steps(key)
-        return f" ({min(each):.2f} to {max(each):.2f})" if len(each) > 1 else ""
+        return f" ({min(each):.{digits}f} to {max(each):.{digits}f})" if len(each) > 1 else ""
 
     def _of_steps(self, key: str) -> list[float]:
         return [1000 * step[key] / step["generated_tokens"] for step in self.steps]

@@ -264,9 +264,13 @@ class Policy:
 
     def save_unsharded(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Save a complete model for `from_pretrained`, by default in the master dtype."""
-        return_freed_memory()
         device, dtype = CPU if distributed.is_first() else "meta", dtype or self.hardware.master
-        model = with_weights(self.skeleton, {n: w.to(device) for n, w in self.weights(dtype)})
+        gathered: dict[str, Tensor] = {}
+        for name, weight in self.weights(dtype):
+            if len(gathered) % 16 == 0:
+                return_freed_memory()  # the temporaries of merging leave holes in the heap
+            gathered[name] = weight.to(device)
+        model = with_weights(self.skeleton, gathered)
         for name, tower in self.towers.items():
             weights = {key: weight.to(dtype) for key, weight in tower.named_parameters()}
             attach(model, {name: with_weights(tower, weights)})
