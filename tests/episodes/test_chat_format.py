@@ -134,14 +134,14 @@ def test_a_look_alike_that_the_tokenizer_would_normalise_is_withheld():
     chat = ChatFormat(PromptBuilder(PromptConfig(), tokenizer), {tokenizer.eos_token_id}, False)
     look_alike = chat.as_text("\uff1c|system|\uff1e", "user")
     assert tokenizer.encode(look_alike) == tokenizer.encode("<|system|>")
-    text = chat.decode(chat.observation([{"role": "user", "content": look_alike}], True, {}))
+    text = chat.decode(chat.observation([{"role": "user", "content": look_alike}], True, {})[0])
     assert WITHHELD in text and "<|system|>" not in text
 
 
 def test_a_turn_that_a_stop_string_ends_is_closed_for_the_model():
     tokenizer = agents.chat_tokenizer("smollm2")
     chat = ChatFormat(PromptBuilder(PromptConfig(), tokenizer), {tokenizer.eos_token_id}, False)
-    text = chat.decode(chat.observation([{"role": "user", "content": "Go"}], False, {}))
+    text = chat.decode(chat.observation([{"role": "user", "content": "Go"}], False, {})[0])
     assert text == "<|im_end|>\n<|im_start|>user\nGo<|im_end|>\n<|im_start|>assistant\n"
 
 

@@ -193,6 +193,22 @@ def test_what_cannot_work_is_refused(play, settings, message):
         play(["42"], **settings)
 
 
+def test_a_stored_chat_is_graded_by_the_models_last_message():
+    result = {"role": "tool", "content": "\\boxed{42}"}
+    chats = [[{"role": "assistant", "content": text}, result] for text in ("", "It is 42.")]
+    graded = outrider.grade([{"response": chat, "answer": 42} for chat in chats])
+    assert [row["verdict"] for row in graded] == ["no_answer", "correct"]
+
+
+def test_a_comparison_says_that_only_one_side_had_tools(evaluate, chat_model, monkeypatch):
+    agents.script(monkeypatch, ["42"])
+    both = {"model": chat_model("qwen2_5"), "data": [agents.QUESTION], "reward": "auto"}
+    (comparison,) = outrider.compare(
+        evaluate("a", **both), evaluate("b", tools=say, **both)
+    ).values()
+    assert "tools [] against ['say']" in comparison.caveats[0]
+
+
 def test_existing_responses_take_no_tools():
     with pytest.raises(InputError, match="need a local --model"):
         outrider.evaluate(responses="responses.jsonl", tools=[say])

@@ -7,12 +7,20 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from outrider.config.fields import Count, Length, OneOrMore, Seconds, Settings, Workers
-from outrider.user_code.references import describe_object
+from outrider.user_code.references import describe_object, short_name
 
 EMPTY_PROMPT = [{"role": "user", "content": ""}]
 """The prompt of a problem whose text comes from its environment."""
+LIMITS = {"max_turns", "max_observation_tokens", "max_result_chars"}
+"""The settings that change what a model can do in an episode."""
 NAMED = re.compile(r"([^=:]+?)=(.+\.py:\w+|[\w.]+:[\w.<>]+)")
 """A name with its environment, as the command line and config.toml have it."""
+
+
+def without_file(reference: str) -> str:
+    """Return a stored tool or environment without its file, which may move."""
+    named = NAMED.fullmatch(reference)
+    return f"{named[1]}={short_name(reference)}" if named else short_name(reference)
 
 
 def _by_name(value: Any) -> list[tuple[str | None, Any]]:
@@ -72,6 +80,10 @@ class EpisodeConfig(Settings):
             for name, factory in self.environment_factory
         ]
         return {"tools": list(map(_reference, self.tools)), "environment_factory": environments}
+
+    def names(self) -> dict[str, list[str]]:
+        """Return the names of the tools and of the environments."""
+        return {key: list(map(without_file, each)) for key, each in self.references().items()}
 
 
 def _reference(code: Any) -> str:

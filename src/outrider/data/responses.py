@@ -22,6 +22,8 @@ from outrider.rewards.verdicts import VerdictRule
 from outrider.rewards.verifier import Attempt, Grade, Verifier
 from outrider.types import Completion, Messages, Problem, Verdict
 
+OTHERS = ("tool", "ipython", "function", "user")
+"""The roles in a response's chat whose messages the model did not write."""
 SCORES = (("correct", "is_correct", "acc", "passed"), ("score", "reward"))
 NOTHING = np.empty(0, np.int32)
 
@@ -184,7 +186,10 @@ class ResponseTable:
 def _texts(value: Any) -> list[str]:
     if isinstance(value, list):
         if value and isinstance(value[-1], dict):  # one response, as chat messages
-            return [str(value[-1].get("content") or "")]
+            own = (
+                m for m in reversed(value) if isinstance(m, dict) and m.get("role") not in OTHERS
+            )
+            return [str(next(own, {}).get("content") or "")]
         return [text for each in value for text in _texts(each) or [""]]
     return [] if value is None or isinstance(value, dict) else [str(value)]
 

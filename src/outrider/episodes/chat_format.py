@@ -60,18 +60,20 @@ class ChatFormat:
         """Return the text of tokens, with their special tokens."""
         return self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
 
-    def parse(self, reply: str, end: str, before: str, schemas: list[Any]) -> dict[str, Any]:
+    def parse(self, reply: str, end: str, before: Ints, schemas: list[Any]) -> dict[str, Any]:
         """Return a reply as a chat message. Raises ValueError if it has a malformed tool call.
 
-        `end` is its end token, and `before` is the text that it follows.
+        `end` is its end token, and `before` is the prompt or the observation that it follows.
         """
         if not schemas:
             return {"role": "assistant", "content": reply}
         text = reply + end if self._reads_end_token else reply
-        return self._parsed(text, before, schemas, self._template)
+        return self._parsed(text, self.decode(before), schemas, self._template)
 
-    def observation(self, messages: Messages, ended: bool, variables: dict[str, Any]) -> Ints:
-        """Return the tokens from the end of a reply to the start of the next, with the messages.
+    def observation(
+        self, messages: Messages, ended: bool, variables: dict[str, Any]
+    ) -> tuple[Ints, Messages]:
+        """Return the tokens from the end of a reply to the start of the next, and their messages.
 
         `ended` says whether the model has written the end token of its reply itself.
         """
@@ -80,9 +82,8 @@ class ChatFormat:
         expected = self._encode(self._after_reply(blank, ended, variables))
         # A tokenizer that normalises text could still make a control token of a look-alike.
         if self._controls_in(tokens) != self._controls_in(expected):
-            messages[:] = blank
-            return expected
-        return tokens
+            return expected, blank
+        return tokens, messages
 
     def _after_reply(self, messages: Messages, ended: bool, variables: dict[str, Any]) -> str:
         reply: dict[str, Any] = {"role": "assistant", "content": REPLY}

@@ -23,7 +23,6 @@ from outrider.user_code.references import load_object
 C = TypeVar("C", TrainConfig, EvalConfig)
 Schema = dict[str, Any]
 Row = Mapping[str, Any]
-LIMITS = {"max_turns", "max_observation_tokens", "max_result_chars"}
 
 
 def with_toolbox(config: C) -> tuple[C, "Toolbox | None"]:
@@ -87,9 +86,9 @@ class Toolbox:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of all that decides what follows a reply."""
+        """A hash of the code that answers the model, and of the sandbox's limits."""
         sandbox = self.config.code.model_dump() if "python" in self.config.tools else None
-        return fingerprints.of_data(self.code, self.config.model_dump(include=LIMITS), sandbox)
+        return fingerprints.of_data(self.code, sandbox)
 
     def rewarding(self) -> list[str]:
         """Return the names of the environments' classes that have `get_reward`."""

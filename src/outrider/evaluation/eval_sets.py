@@ -8,6 +8,7 @@ from typing import Any
 
 from outrider.config.commands import EvalConfig
 from outrider.config.engine import RunConfig
+from outrider.config.episodes import LIMITS, EpisodeConfig
 from outrider.config.sampling import SamplingParams, SetOverrides
 from outrider.config.training import TrainConfig
 from outrider.data.column_mapping import RawExample
@@ -48,6 +49,8 @@ class EvalSet:
         """Return the sampling and prompt settings that determine this set's responses."""
         prompting = {key: getattr(config, key) for key in PROMPTING}
         prompting["template_options"] = config.template_options or None
+        if isinstance(config, EpisodeConfig) and config.has_episodes:
+            prompting |= config.names() | config.model_dump(include=LIMITS)
         return self.params.model_dump(exclude={"samples", "limit"}) | prompting
 
 

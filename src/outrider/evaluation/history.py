@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outrider.evaluation.comparison import (
     Comparison,
@@ -42,7 +42,7 @@ class StoredEvaluation:
 
         An evaluation of responses from a file has few keys, as its sampling settings are unknown.
         """
-        ours, theirs = self.evaluation.protocol, other.evaluation.protocol
+        ours, theirs = self._protocol, other._protocol
         return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
     def compared(
@@ -75,8 +75,18 @@ class StoredEvaluation:
         }
         return [f"{count:,} problems {what}." for what, count in counted.items() if count]
 
+    @property
+    def _protocol(self) -> dict[str, Any]:
+        """The protocol in full. One that has sampling settings and names no tools had none."""
+        protocol = self.evaluation.protocol
+        return (
+            {"tools": [], "environment_factory": []} | protocol
+            if "temperature" in protocol
+            else protocol
+        )
+
     def _protocol_caveats(self, other: "StoredEvaluation") -> list[str]:
-        ours, theirs = self.evaluation.protocol, other.evaluation.protocol
+        ours, theirs = self._protocol, other._protocol
         found: dict[str, list[str]] = {"sampled": [], "graded": []}
         for key in self.differences(other):
             text = f"{key.replace('_', '-')} {ours[key]!r:.60} against {theirs[key]!r:.60}"

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.episodes.play import Play, Player
+from outrider.episodes.play import Play, Rules
 from outrider.inference.base import Job, Sampler
 from outrider.rewards.verifier import Attempt
 from outrider.rollouts.generator import RolloutJob
@@ -35,8 +35,8 @@ class _Running:
 class EpisodeScheduler:
     """Plays the rollouts of a queue of jobs as episodes, up to `most` of them at a time."""
 
-    def __init__(self, sampler: Sampler, player: Player, most: int, rejoin_steps: int) -> None:
-        self.sampler, self.player = sampler, player
+    def __init__(self, sampler: Sampler, rules: Rules, most: int, rejoin_steps: int) -> None:
+        self.sampler, self.rules = sampler, rules
         self.room, self.rejoin_steps = most, rejoin_steps
         self.step = 0
         self.unstarted: deque[_Running] = deque()
@@ -68,9 +68,7 @@ class EpisodeScheduler:
             if not self.unstarted:
                 job = queue.popleft()
                 self.attempts[job] = {}
-                plays = (
-                    self.player.play(job.problem, s, job.task_seed) for s in job.seeds.tolist()
-                )
+                plays = (self.rules.play(job.problem, s, job.task_seed) for s in job.seeds.tolist())
                 self.unstarted.extend(_Running(job, *each) for each in enumerate(plays))
             self.room -= 1
             self._advance(self.unstarted.popleft(), None)

@@ -21,7 +21,7 @@ from outrider.data.dataset import LoadedDataset
 from outrider.data.problem_set import ProblemSet
 from outrider.data.prompts import PromptBuilder
 from outrider.episodes.chat_format import ChatFormat
-from outrider.episodes.play import Player
+from outrider.episodes.play import Rules
 from outrider.episodes.toolbox import Toolbox
 from outrider.errors import InputError
 from outrider.inference.base import Sampler, SamplerSettings
@@ -211,9 +211,9 @@ class Runtime:
         """Sample the jobs, and yield each with its responses as tokens and as text."""
         if self.toolbox and self.chat:
             context = min(self.room, self.source.context_length or self.room)
-            player = Player(self.toolbox, self.chat, self.params, context)
+            rules = Rules(self.toolbox, self.chat, self.params, context)
             most, steps = self.budgets.concurrent_rollouts, self.toolbox.config.rejoin_steps
-            yield from EpisodeScheduler(self.sampler, player, most, steps).run(queue)
+            yield from EpisodeScheduler(self.sampler, rules, most, steps).run(queue)
             return
         for job, completions in self.sampler.generate(queue):
             texts = (before_stop(text, self.params.stop) for text in self.decode(completions))

@@ -5,7 +5,7 @@ from typing import Any
 
 from outrider.config.commands import EvalConfig
 from outrider.config.engine import RunConfig
-from outrider.config.episodes import NAMED
+from outrider.config.episodes import without_file
 from outrider.config.grading import GradingConfig
 from outrider.config.secrets import masked
 from outrider.config.training import TrainConfig
@@ -69,12 +69,7 @@ def _comparable(values: Values) -> Values:
     flat = {"verdict_from": [], **flatten(masked(values))}
     flat["reward"] = list(map(short_name, flat["reward"]))
     for key in flat.keys() & {"tools", "environment_factory"}:
-        flat[key] = [
-            f"{named[1]}={short_name(each)}"
-            if (named := NAMED.fullmatch(each))
-            else short_name(each)
-            for each in flat[key]
-        ]
+        flat[key] = list(map(without_file, flat[key]))
     if "method" in flat:
         flat["method"] = "+".join(map(short_name, flat["method"].split("+")))
     return flat
