@@ -15,9 +15,9 @@ import tool_task
 from workloads import coin_flip
 
 GROUP_SIZE, NEW_TOKENS, RESULT_TOKENS, TURNS = 8, 160, 96, 3
-SETTINGS = {"tools": tool_task.TOOLS, "reward": coin_flip, "method": "grpo", "quiet": True}
+SETTINGS = {"reward": coin_flip, "method": "grpo", "quiet": True}
 SETTINGS |= {"group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS, "max_turns": TURNS}
-SETTINGS |= {"max_observation_tokens": RESULT_TOKENS}
+SETTINGS |= {"max_observation_tokens": RESULT_TOKENS, "lr": 1e-9}  # so both steps have one policy
 
 
 def show(side: str, seconds: float, tokens: int, calls: float, more: str = "") -> None:
@@ -30,9 +30,7 @@ def time_outrider(model: str, prompts: int, out: Path) -> None:
     import outrider
 
     data = tool_task.rows(prompts)
-    run = outrider.train(
-        model=model, data=data, out=out, steps=2, prompts_per_step=prompts, **SETTINGS
-    )
+    run = outrider.train(model=model, data=data, out=out, prompts_per_step=prompts, **SETTINGS)
     for m in run.metrics:
         more = (
             f", sampling {m['sample_seconds']:.1f} s, {m['sampler_forwarded_tokens']} tokens read"
@@ -70,7 +68,7 @@ def time_trl(model: str, prompts: int, out: Path) -> None:
     )  # fmt: skip
     data = Dataset.from_list(tool_task.rows(prompts))
     trainer = GRPOTrainer(
-        model, reward, config, data, tools=tool_task.TOOLS, callbacks=[Stopwatch()]
+        model, reward, config, data, tools=SETTINGS["tools"], callbacks=[Stopwatch()]
     )
     trainer.train()
     logged, (began, sampled, ended) = trainer.state.log_history[0], times
@@ -90,7 +88,7 @@ def time_latency(model: str, prompts: int, out: Path) -> None:
     with closing(prepare(config).runtime) as runtime:
         policy, first = runtime.load_policy(), None
         requests = [Request(problem, GROUP_SIZE) for problem in runtime.problem_sets[0]]
-        for tool_task.delay in 0.0, 0.2, 0.0, 0.2:
+        for tool_task.delay in 0.2, 0.0:  # so that warming up counts against the slow tools
             runtime.update_weights(policy, config.sampling)
             began = time.perf_counter()
             rollouts = [r for group in runtime.rollouts(0).sample(requests) for r in group.rollouts]
@@ -108,7 +106,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=sides)
     parser.add_argument("model", help="the folder that tool_task.py wrote")
-    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--tools", type=int, default=5, choices=range(2, 6))
+    parser.add_argument("--steps", type=int, default=2, help="the steps that Outrider takes")
     arguments = parser.parse_args()
+    SETTINGS |= {"tools": tool_task.TOOLS[: arguments.tools], "steps": arguments.steps}
     with tempfile.TemporaryDirectory() as folder:
         sides[arguments.side](arguments.model, arguments.prompts, Path(folder, "run"))

@@ -4,6 +4,7 @@ SmolLM2-135M cannot call tools, so it gets Qwen2.5's chat template and a few sup
 of its turns begins with a random remark, so that the episodes of a group differ from the start.
 """
 
+import operator
 import random
 import sys
 import time
@@ -22,36 +23,32 @@ delay = 0.0
 """The seconds for which each tool sleeps."""
 
 
-def multiply(a: int, b: int) -> int:
-    """Multiply two integers.
+def make_tool(name: str, summary: str, operation):
+    def function(a: int, b: int) -> int:
+        time.sleep(delay)
+        return operation(a, b)
 
-    Args:
-        a: The first.
-        b: The second.
-    """
-    time.sleep(delay)
-    return a * b
-
-
-def add(a: int, b: int) -> int:
-    """Add two integers.
-
-    Args:
-        a: The first.
-        b: The second.
-    """
-    time.sleep(delay)
-    return a + b
+    function.__name__ = name
+    function.__doc__ = f"{summary}\n\nArgs:\n    a: The first.\n    b: The second."
+    return function
 
 
-TOOLS = [multiply, add]
+TOOLS = [
+    make_tool("multiply", "Multiply two integers.", operator.mul),
+    make_tool("add", "Add two integers.", operator.add),
+    make_tool("subtract", "Subtract two integers.", operator.sub),
+    make_tool("divide", "Divide two integers.", operator.floordiv),
+    make_tool("remainder", "The remainder of a division.", operator.mod),
+]
+NEEDED = TOOLS[:2]
+"""The tools that the task needs. The others only make the prompt longer."""
 
 
 def chat(rng: random.Random) -> list[dict]:
     """A question, with the two calls and the answer that solve it."""
     a, b, c = (rng.randrange(12, 100) for _ in range(3))
     messages = [{"role": "user", "content": f"What is {a} times {b}, plus {c}?"}]
-    for tool, x, y in (multiply, a, b), (add, a * b, c):
+    for tool, x, y in zip(NEEDED, (a, a * b), (b, c), strict=True):
         call = {
             "type": "function",
             "function": {"name": tool.__name__, "arguments": {"a": x, "b": y}},
@@ -85,7 +82,7 @@ def teach(out: Path) -> None:
     source.tokenizer.chat_template = qwen2_5_chat_template
 
     def tokens(messages: list[dict], **options: bool) -> np.ndarray:
-        return np.array(source.tokenizer.apply_chat_template(messages, TOOLS, **options).input_ids)
+        return np.array(source.tokenizer.apply_chat_template(messages, NEEDED, **options).input_ids)
 
     def sample(messages: list[dict]) -> TrainingSample:
         whole, start = tokens(messages)[:-1], len(tokens(messages[:1], add_generation_prompt=True))

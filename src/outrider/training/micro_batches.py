@@ -22,7 +22,11 @@ class MicroBatch:
     """Runs the forward pass. It gives a row per token: hidden states on the fast path, else logits.
     """
     rows: Ints
-    """For each response token of each sample in turn, the row of `states` that predicts it."""
+    """For each response token of each sample in turn, the row of `states` that predicts it.
+
+    A token that the policy did not write has no weight in the loss. It gets its sample's first row,
+    so that no logits are computed for it, and its log-prob means nothing.
+    """
 
     def split(self, values: Floats) -> dict[TrainingSample, Floats]:
         """Cut one value for each response token into an array for each sample."""
@@ -37,5 +41,9 @@ def micro_batches(
     inputs = [np.concatenate([s.prompt, s.completion.tokens[:-1]]) for s in samples]
     for members, paths, size, states in forward_passes(inputs, budget, fast):
         chosen = [samples[member] for member in members]
-        rows = [path[len(s.prompt) - 1 :] for s, path in zip(chosen, paths, strict=True)]
-        yield MicroBatch(chosen, size, states, np.concatenate(rows))
+        yield MicroBatch(chosen, size, states, np.concatenate(list(map(_rows, chosen, paths))))
+
+
+def _rows(sample: TrainingSample, path: Ints) -> Ints:
+    rows = path[len(sample.prompt) - 1 :]
+    return np.where(sample.completion.written, rows, rows[0])
