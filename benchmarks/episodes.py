@@ -26,16 +26,21 @@ def show(side: str, seconds: float, tokens: int, calls: float, more: str = "") -
 
 
 def time_outrider(model: str, prompts: int, out: Path) -> None:
-    """No step is left out as a warm-up, but Numba's kernels should have been compiled before."""
+    """The first step also warms up."""
     import outrider
 
-    data = tool_task.rows(prompts)
-    run = outrider.train(model=model, data=data, out=out, prompts_per_step=prompts, **SETTINGS)
-    for m in run.metrics:
-        more = (
-            f", sampling {m['sample_seconds']:.1f} s, {m['sampler_forwarded_tokens']} tokens read"
-        )
-        show("outrider", m["seconds"], m["generated_tokens"], m["tool_calls"], more)
+    ends = []
+
+    class Stopwatch(outrider.Callback):
+        def on_step(self, m, _):
+            ends.append(time.process_time())
+            more = f", sampling {m['sample_seconds']:.1f} s"
+            if len(ends) > 1:
+                more += f", {ends[-1] - ends[-2]:.1f} s of CPU time"
+            show("outrider", m["seconds"], m["generated_tokens"], m["tool_calls"], more)
+
+    data, settings = tool_task.rows(prompts), SETTINGS | {"callbacks": [Stopwatch()]}
+    outrider.train(model=model, data=data, out=out, prompts_per_step=prompts, **settings)
 
 
 def time_trl(model: str, prompts: int, out: Path) -> None:
@@ -46,11 +51,12 @@ def time_trl(model: str, prompts: int, out: Path) -> None:
 
     from outrider.models.hardware import choose_hardware
 
-    times = []
+    times, cpu = [], []
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_, **__):
             times.append(time.perf_counter())
+            cpu.append(time.process_time())
 
         on_step_end = on_step_begin
 
@@ -73,7 +79,7 @@ def time_trl(model: str, prompts: int, out: Path) -> None:
     trainer.train()
     logged, (began, sampled, ended) = trainer.state.log_history[0], times
     tokens = round(logged["completions/mean_length"] * prompts * GROUP_SIZE)
-    more = f", sampling {sampled - began:.1f} s"
+    more = f", sampling {sampled - began:.1f} s, {cpu[1] - cpu[0]:.1f} s of CPU time"
     show("trl", ended - began, tokens, logged["tools/call_frequency"], more)
 
 
