@@ -145,6 +145,12 @@ def test_a_turn_that_a_stop_string_ends_is_closed_for_the_model():
     assert text == "<|im_end|>\n<|im_start|>user\nGo<|im_end|>\n<|im_start|>assistant\n"
 
 
+def test_a_message_that_the_template_would_drop_is_refused(play):
+    row = {"prompt": [{"role": "User", "content": "What is 6 times 7?"}], "answer": 42}
+    with pytest.raises(InputError, match="row 1 has a message with the role 'User', which the"):
+        play(["42"], tools=[multiply], data=[row])
+
+
 def test_a_template_without_tools_is_refused(play):
     with pytest.raises(InputError, match=r"does not show tool calls.*on_reply"):
         play(["42"], "smollm2", tools=[multiply])

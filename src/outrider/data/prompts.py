@@ -34,6 +34,7 @@ ASKS_FOR_CODE = re.compile(
     r"\b(?:code ?block|code fence|backticks)|```python(?! *\r?\n *def )", re.I
 )
 PROBE = "THE_QUESTION"
+USUAL_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,13 @@ class PromptBuilder:
                 raise InputError(
                     f"{example.source}, row {example.number} has tool calls in its chat, and the "
                     f"model has no chat template that shows them."
+                )
+        for role in dict.fromkeys(m["role"] for m in messages if m["role"] not in USUAL_ROLES):
+            marked = [m | {"content": PROBE} if m["role"] == role else m for m in messages]
+            if PROBE not in self.render_messages(marked, **variables):
+                raise InputError(
+                    f"{example.source}, row {example.number} has a message with the role "
+                    f"{role!r:.40}, which the model's chat template leaves out."
                 )
         has_tools = self.tokenizer and variables.pop("tools", None)
         if has_tools and text == self.render_messages(messages, **variables):
