@@ -182,6 +182,10 @@ def undocumented(x: int):
             "psra cannot train on multi",
         ),
         ({"tools": [say], "max_tool_calling_iterations": 2}, "is --max-turns here"),
+        (
+            {"environment_factory": agents.Echo, "data": [{"answers": 2, "answer": 1}]},
+            "has no prompt, and Echo.reset returned none",
+        ),
         ({"environment_factory": object}, "has no method `reset`"),
         ({"environment_factory": [agents.Echo, agents.Echo]}, "needs its own name"),
         ({"environment_factory": {"a": agents.Echo}}, "row 1 must name one of a in the column"),

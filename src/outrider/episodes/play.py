@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from outrider.config.episodes import EMPTY_PROMPT
 from outrider.config.sampling import SamplingParams
 from outrider.data.column_mapping import RawExample
 from outrider.episodes.chat_format import ChatFormat
@@ -105,6 +106,11 @@ class _Player:
 
     def _open(self, opening: str) -> None:
         """Add the text that `reset` has returned to the episode's prompt."""
+        if not opening and self.problem.prompt == EMPTY_PROMPT:
+            raise InputError(
+                f"A problem has no prompt, and {self.environment.name}.reset returned none either. "
+                f"If the data has prompts, name their column with --prompt-column."
+            )
         if not opening:
             return
         episode, builder, before = self.episode, self.chat.builder, len(self.problem.tokens)

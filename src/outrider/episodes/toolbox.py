@@ -33,7 +33,7 @@ def with_toolbox(config: C) -> tuple[C, "Toolbox | None"]:
     if not config.has_episodes:
         return config, None
     toolbox = Toolbox(config)
-    names = toolbox.rewarding()
+    names: list[str] = toolbox.rewarding()
     if not names:
         return config, toolbox
     rewards: list[Any] = [] if config.reward == ["auto"] else config.reward
@@ -160,7 +160,7 @@ class Toolbox:
         return {name: fingerprint.value for name, fingerprint in self._fingerprints.items()}
 
     def _environment_of(self, row: Row) -> str | None:
-        return None if None in self.probes else str(row.get("environment"))
+        return None if None in self.probes else str(row.get("environment")).strip()
 
     def _obstacle(self, example: RawExample) -> str | None:
         name, prompt = self._environment_of(example.columns), example.prompt
