@@ -99,6 +99,20 @@ def test_snapshots_are_kept_and_equal_exports(train, tmp_path, lora):
         outrider.export(run.path, out=model)
 
 
+@pytest.mark.parametrize("lora", [0, 2])
+def test_an_export_can_keep_a_share_of_the_change(train, tmp_path, lora):
+    model = tiny.save_model(tmp_path / "base")
+    run = train(model=model, lora={"rank": lora}, lr=1e-2)
+    mixed = outrider.export(run.path, out=tmp_path / "mixed", interpolate=0.7)
+    base, trained, actual = (load_file(f"{p}/model.safetensors") for p in (model, run.model, mixed))
+    assert max((trained[name] - base[name]).abs().max() for name in base) > 1e-3
+    torch.testing.assert_close(actual, {k: 0.3 * base[k] + 0.7 * trained[k] for k in base})
+
+    tiny.save_model(model, initializer_range=0.1)
+    with pytest.raises(InputError, match="does not have the weights"):
+        outrider.export(run.path, out=tmp_path / "other", interpolate=0.7)
+
+
 def test_a_reference_anchors_kl_and_the_boundary(train, llama, model_of):
     drifted = train("drifted", steps=6, lr=1e-2, loss={"average": "sequence"}).model
     settings = SETTINGS | {"model": drifted, "eval_samples": 64, "loss": {"kl": 1}, "steps": 1}

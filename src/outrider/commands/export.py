@@ -1,6 +1,7 @@
 """`outrider export`."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from outrider.config.training import LoraConfig
 from outrider.errors import InputError
 from outrider.models.hardware import CPU, DTYPES, Hardware
 from outrider.models.policy import Policy
+from outrider.models.rounding import rounded
+from outrider.models.source import ModelSource
 from outrider.runs.checkpoints import PROGRESS_FILE, damage
 from outrider.runs.folder import RunFolder
 from outrider.runs.inputs import check_base
@@ -31,7 +34,7 @@ def export_checkpoint(config: ExportConfig) -> Path:
     run = checkpoint.resolve().parent.parent
     settings = RunFolder.existing(run).settings()
     base = start_of_run(settings, config.base_model)
-    if settings["lora"]["rank"]:
+    if settings["lora"]["rank"] or config.interpolate < 1:
         check_base(run, base.name, base.fingerprint(), "--base-model")
     policy = Policy.load(
         base,
@@ -41,7 +44,18 @@ def export_checkpoint(config: ExportConfig) -> Path:
         lora=LoraConfig(**settings["lora"]),
         checkpoint=checkpoint,
     )
+    dtype = DTYPES[config.precision]
+    weights = _interpolated(base, policy, config.interpolate, dtype)
     with atomic_folder(config.out) as staging:
-        policy.save_unsharded(staging, DTYPES[config.precision])
+        policy.save_unsharded(staging, dtype, weights if config.interpolate < 1 else None)
     logger.info(f"The model of {checkpoint} is in {config.out}")
     return config.out
+
+
+def _interpolated(
+    base: ModelSource, trained: Policy, share: float, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the weights that lie this share of the way from the base's to the trained ones."""
+    first = dict(Policy.load(base, trained.hardware, fast=False).weights(torch.float32))
+    for name, weight in trained.weights(torch.float32):
+        yield name, rounded(first.pop(name).lerp(weight, share), dtype)

@@ -169,6 +169,9 @@ class ExportConfig(Output):
     """The model that the run started from, if it has moved."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The dtype of the saved weights. bf16 takes half the space, but rounds small updates away."""
+    interpolate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share α of the training's change to keep, as in WiSE-FT: the saved weights are
+    base + α · (trained − base). A lower α may win back pass@k, at some cost in pass@1."""
 
 
 class CheckConfig(EngineConfig, Output):

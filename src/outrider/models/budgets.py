@@ -218,7 +218,8 @@ def _changes(memory: MemoryModel) -> Iterator[tuple[str, str, MemoryModel]]:
         yield "lora", flags, replace(frozen, four_bit=True)
     tokens = config.max_new_tokens
     while (tokens := tokens // 2) >= LEAST_TOKENS:
-        shorter = min(memory.longest, memory.longest_prompt + tokens)
+        observed = config.max_observation_tokens if getattr(config, "has_episodes", False) else 0
+        shorter = min(memory.longest, memory.longest_prompt + observed + tokens)
         yield "length", f"--max-new-tokens {tokens}", replace(memory, longest=shorter)
     if not machine.gpu:
         return

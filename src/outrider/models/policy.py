@@ -262,11 +262,19 @@ class Policy:
         options = {"state_dict": weights, "save_embedding_layers": False}
         save_pretrained(self.adapters, self.source, folder, **options)
 
-    def save_unsharded(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """Save a complete model for `from_pretrained`, by default in the master dtype."""
+    def save_unsharded(
+        self,
+        folder: Path,
+        dtype: torch.dtype | None = None,
+        instead: Iterator[tuple[str, Tensor]] | None = None,
+    ) -> None:
+        """Save a complete model for `from_pretrained`, by default in the master dtype.
+
+        `instead` takes the place of its `weights`.
+        """
         device, dtype = CPU if distributed.is_first() else "meta", dtype or self.hardware.master
         gathered: dict[str, Tensor] = {}
-        for name, weight in self.weights(dtype):
+        for name, weight in instead or self.weights(dtype):
             if len(gathered) % 16 == 0:
                 return_freed_memory()  # the temporaries of merging leave holes in the heap
             gathered[name] = weight.to(device)

@@ -108,8 +108,10 @@ class MicroBatchLoss:
 
     def _column(self, values: Iterable[float | Floats]) -> Tensor:
         """One value for each token, from a scalar or an array for each sample."""
-        shapes = (sample.completion.tokens.shape for sample in self.batch.samples)
-        flat = np.concatenate(list(map(np.broadcast_to, values, shapes)), dtype=float)
+        flat, start = np.empty(len(self.batch.rows)), 0
+        for sample, value in zip(self.batch.samples, values, strict=True):
+            end = start + len(sample.completion.tokens)
+            flat[start:end], start = value, end
         return torch.as_tensor(flat, dtype=self.hardware.master, device=self.hardware.device)
 
 
