@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from outrider.lab.splits import SIZES as USUAL_SIZES
 from outrider.lab.splits import Row, fill, split_of
 
 POSITIONS, ARC = 40, 16
@@ -25,8 +24,10 @@ LEVELS = {(2, 0): 3, (4, 0): 4, (6, 0): 3, (4, 1): 3, (6, 2): 3, (8, 3): 2, (8, 
 MARGIN = 2
 """Every way of missing exceptions ends further than this from the answer, so that a solution with
 a missed exception is seldom saved by its slips."""
-SIZES = USUAL_SIZES | {"train": 512, "fresh": 8192}
-"""`fresh` begins with `train`, and is large enough that a run seldom meets a problem again."""
+TRAINING_SIZES = {"train": 512, "small": 60, "fresh": 8192}
+"""Each is the start of one list of problems. `small` shows too little of the rules, so it goes
+stale. `fresh` is large enough that a run seldom meets a problem again."""
+SIZES = TRAINING_SIZES | {"validation": 400, "test": 400}
 
 
 class Puzzle(NamedTuple):
@@ -88,7 +89,8 @@ def true_answer(question: str) -> int | None:
 
 def problems(split: str) -> list[Row]:
     """Generate a split's problems. Every 20 in a row hold the levels in the shares of LEVELS."""
-    return [dict(row) for row in _problems("train" if split == "fresh" else split, SIZES[split])]
+    rows = _problems("train" if split in TRAINING_SIZES else split, SIZES[split])
+    return [dict(row) for row in rows]
 
 
 @cache
