@@ -17,7 +17,15 @@ from outrider.evaluation.evaluation import Evaluation
 from outrider.storage import read_rows, read_toml
 from outrider.study.inputs import StudyInputs
 from outrider.study.plan import read_plan
-from outrider.study.results import Outcome, Point, change_in_reach, standing
+from outrider.study.results import (
+    Outcome,
+    Point,
+    at_level,
+    change_in_reach,
+    search_score,
+    standing,
+    target_pass_at_1,
+)
 from outrider.study.runner import JobRunner
 
 METHODS = """
@@ -158,6 +166,21 @@ def test_a_budget_of_steps_gives_equal_steps_and_reports_what_each_method_sample
     assert (grpo["at_edge"], wide["at_edge"]) == (["lr"], [])
     page = (tmp_path / "out/report.html").read_text()
     assert "at the edge of what it tried" in page and f">{-100 * lead:+.1f} (one seed)<" in page
+
+
+def test_with_a_level_of_0_the_search_keeps_the_best_pass_at_k_even_if_pass_at_1_falls():
+    def point(first_try, reach):
+        evaluation = SimpleNamespace(pass_at={1: first_try, 8: reach}, samples=8)
+        return Point(SimpleNamespace(evaluation=evaluation), 10, 1.0)
+
+    def chosen(level):
+        target = target_pass_at_1(list(curves.values()), level)
+        outcomes = {n: Outcome(c, c[0], at_level(c, target), c[1]) for n, c in curves.items()}
+        return max(outcomes, key=lambda name: search_score(outcomes[name]))
+
+    start = point(0.4, 0.6)
+    curves = {"sharp": [start, point(0.5, 0.55)], "broad": [start, point(0.3, 0.8)]}
+    assert (chosen(0), chosen(0.01)) == ("broad", "sharp")
 
 
 def test_only_the_lowest_and_highest_number_of_a_search_are_at_its_edge(study):

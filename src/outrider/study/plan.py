@@ -37,8 +37,9 @@ class Design(Settings):
     probe_samples: Count | None = None
     """The samples per problem in the validation evaluations during training."""
     baseline: str = ""
-    level: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """The fraction of the baseline's best gain in pass@1 that sets the target pass@1."""
+    level: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """The fraction of the baseline's best gain in pass@1 that sets the target pass@1. With 0 there
+    is no target, and every run is at the level at its first evaluation after the start."""
 
 
 class EntryOptions(Settings):

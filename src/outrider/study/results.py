@@ -68,7 +68,12 @@ def read_learning_curve(path: Path) -> LearningCurve:
 
 
 def target_pass_at_1(curves: Sequence[LearningCurve], share: float) -> float:
-    """Return the starting pass@1 plus `share` of the best gain that any of the curves makes."""
+    """Return the starting pass@1 plus `share` of the best gain that any of the curves makes.
+
+    A share of 0 sets no target, so even a run whose pass@1 falls reaches it.
+    """
+    if not share:
+        return 0.0
     start = float(np.mean([curve[0].first_try for curve in curves]))
     return start + share * (max(p.first_try for curve in curves for p in curve) - start)
 
