@@ -1,6 +1,6 @@
-"""The four checks that `lab:dial` must pass to be a fair test of the methods.
+"""Three checks, on the validation problems, that `lab:dial` is a fair test of the methods.
 
-They use the validation problems, and no method but GRPO. The same command continues gate 4.
+The fourth, that GRPO gains from fresh problems, is a row of studies/svs.toml.
 """
 
 import argparse
@@ -19,10 +19,8 @@ import outrider
 from outrider.evaluation.pass_at_k import pass_at_k
 from outrider.lab import dial, dial_lessons, pretrain
 from outrider.storage import read_rows
-from outrider.study.results import change_in_reach, read_learning_curve, summary
 from outrider.user_code.process import without_progress_bars
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "lab-dial.toml"
 SAMPLING = {"instruction": "", "max_new_tokens": 40, "temperature": 1.0, "top_p": 1.0}
 SAMPLING |= {"concurrent_rollouts": 2048, "precision": "fp32", "quiet": True}
 K, LARGEST_GAP, LEAST_VALID, LEAST_TAUGHT = 128, 5, 70, 90
@@ -63,7 +61,7 @@ def scores(correct: list[int], samples: int) -> np.ndarray:
     return 100 * pass_at_k(np.array(correct), samples)[:, [0, K - 1]].mean(0)
 
 
-def follows_its_lessons(given: argparse.Namespace) -> bool:
+def follows_its_lessons() -> bool:
     """The base model is within 5 points of the lesson generator on each level."""
     rng, gaps, draws = random.Random(0), [], 16 * K
 
@@ -86,7 +84,7 @@ def follows_its_lessons(given: argparse.Namespace) -> bool:
     return np.max(gaps) <= LARGEST_GAP
 
 
-def poses_valid_variants(given: argparse.Namespace) -> bool:
+def poses_valid_variants() -> bool:
     """At least 70% of the new problems that it writes from its correct solutions are valid."""
     sources = {}
     for level, rows in levels().items():
@@ -105,7 +103,7 @@ def poses_valid_variants(given: argparse.Namespace) -> bool:
 
 
 @without_progress_bars()
-def can_learn_the_hardest_level(given: argparse.Namespace) -> bool:
+def can_learn_the_hardest_level() -> bool:
     """Training on true solutions of the training problems reaches 90% on the hardest level."""
     rng, rows = random.Random(0), dial.problems("train")
 
@@ -127,39 +125,19 @@ def can_learn_the_hardest_level(given: argparse.Namespace) -> bool:
     return 100 * accuracy >= LEAST_TAUGHT
 
 
-def gains_from_fresh_problems(given: argparse.Namespace) -> bool:
-    """GRPO ends with a higher pass@1 on fresh problems than on the 512, beyond noise."""
-    ends = defaultdict(list)
-    for seed in range(given.seeds):
-        for split in "train", "fresh":
-            settings = {"data": f"task:dial:{split}", "seed": seed, "eval_samples": 32}
-            out = given.out / f"{split}-{seed}"
-            outrider.train(EXAMPLE, out=out, resume=True, precision="fp32", quiet=True, **settings)
-            ends[split].append(read_learning_curve(out)[-1])
-    changes = {k: change_in_reach(ends["train"], ends["fresh"], k) for k in (1, 32)}
-    for k, change in changes.items():
-        stale, fresh = (100 * summary(points)["pass_at"][k] for points in ends.values())
-        margin = 100 * (change["change_margin"] or np.inf)
-        print(f"  pass@{k}: {fresh:.1f} against {stale:.1f}, {fresh - stale:+.1f} ± {margin:.1f}")
-    return changes[1]["change"] > (changes[1]["change_margin"] or np.inf)
-
-
 GATES = {
     1: follows_its_lessons,
     2: poses_valid_variants,
     3: can_learn_the_hardest_level,
-    4: gains_from_fresh_problems,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gates", nargs="+", type=int, choices=GATES, default=list(GATES))
-    parser.add_argument("--seeds", type=int, default=5, help="for gate 4")
-    parser.add_argument("--out", type=Path, default=Path("runs/dial-gates"), help="for gate 4")
     given = parser.parse_args()
     passed = []
     for number in given.gates:
         print(f"Gate {number}. {GATES[number].__doc__}", flush=True)
-        passed.append(GATES[number](given))
+        passed.append(GATES[number]())
         print("  passed" if passed[-1] else "  MISSED", flush=True)
     raise SystemExit(not all(passed))

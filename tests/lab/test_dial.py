@@ -67,9 +67,9 @@ def test_an_ill_posed_problem_has_no_answer(text):
 def test_held_out_problems_are_in_no_training_split_and_no_lesson(lessons):
     splits = {name: [row["question"] for row in dial.problems(name)] for name in dial.SIZES}
     assert {name: len(set(each)) for name, each in splits.items()} == dial.SIZES
-    assert splits["fresh"][:512] == splits["train"]
+    assert splits["fresh"][:512] == splits["train"] and splits["train"][:60] == splits["small"]
     held_out = {*splits["validation"], *splits["test"]}
-    assert len(held_out) == 1400 and held_out.isdisjoint(splits["fresh"])
+    assert len(held_out) == 800 and held_out.isdisjoint(splits["fresh"])
     taught = set()
     for prompt, reply in lessons:
         for piece in f"{prompt} | {reply}".split("dial ")[1:]:
@@ -78,6 +78,17 @@ def test_held_out_problems_are_in_no_training_split_and_no_lesson(lessons):
             taught.add(" ".join(["dial", start, *words[:count]]))
         assert set(f"{prompt} {reply}".split()) <= set(dial_lessons.WORDS)
     assert taught & set(splits["fresh"]) and not taught & held_out
+
+
+def test_the_small_set_shows_under_half_of_the_exceptions_and_train_nearly_all():
+    def shown(split):
+        met = set()
+        for row in dial.problems(split):
+            words = row["question"].split()
+            met |= {(follow(" ".join(words[:i]))[0], words[i]) for i in range(2, len(words))}
+        return sum(in_arc(*each) for each in met)
+
+    assert (shown("small"), shown("train")) == (55, 126)  # of 128, as docs/lab.md says
 
 
 @pytest.mark.parametrize(

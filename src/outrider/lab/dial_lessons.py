@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from outrider.lab.dial import NAMES, PLAIN, POSITIONS, Puzzle, is_exception, moved, random_puzzle
+from outrider.lab.method_prompts import OBEDIENCE, PLACEBOS, method_settings
 
 
 class Strategy(NamedTuple):
@@ -33,27 +34,16 @@ STRATEGIES = {
     "echo": Strategy(0.14, 0.12, 0.09),
     "check": Strategy(0.01, 0.70, 0.15),
 }
-OBEDIENCE = 0.7
-"""How often a lesson takes the strategy that its prompt names, and not one by habit."""
 FAULTY = 0.2
 """The share of `pose` lessons whose new problem has another answer."""
 KINDS = {"solve": 46, "placebo": 4, "use": 22, "shown": 5, "pose": 20, "name": 3}
 """The percentage of lessons of each kind."""
 LENGTHS = {2: 2, 3: 1, 4: 4, 5: 1, 6: 4, 7: 1, 8: 4, 9: 0.5, 10: 1}
 """The weight of each number of turns. A variant has up to two more than its source."""
-PLACEBOS = ("care", "speed", "sense")
 WORDS = ["dial", "use", "pose", "name", "=", "on", "back", *STRATEGIES, *PLACEBOS, *NAMES.values()]
 WORDS += map(str, range(POSITIONS))
 REVISION = 1
-
-DISCOVERY = {"wording_prompt": "name {solution}", "placebo": "use care", "exemplars": 1}
-DISCOVERY |= {"problems": 384, "samples": 16, "trial_problems": 128}
-METHOD_SETTINGS = {
-    "svs": {"prompt": "pose {solution}", "examples": [], "fenced": False},
-    "psra": {"discovery": DISCOVERY},
-    "discovery": DISCOVERY,
-}
-"""Prompts and settings for the methods, in the model's vocabulary, since it knows no English."""
+METHOD_SETTINGS = method_settings(problems=384, trial_problems=128)
 
 
 def work(puzzle: Puzzle, strategy: str, rng: random.Random | None = None) -> str:

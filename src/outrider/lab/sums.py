@@ -11,6 +11,7 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from outrider.lab.method_prompts import OBEDIENCE, PLACEBOS, method_settings
 from outrider.lab.splits import BATCH, Row, fill, split_of
 
 LIMIT = 15
@@ -23,28 +24,12 @@ ROUTES = {
 }
 ROUTE_SHARES = {"forward": 0.85, "backward": 0.145, "cross": 0.005}
 """How often a lesson that has no instruction takes each route."""
-OBEDIENCE = 0.7
-"""How often a lesson takes the route that its prompt names, and not one from `ROUTE_SHARES`.
-
-Real models also follow instructions only in part, and a group in which every rollout obeys has no
-advantage to learn from.
-"""
 WORKING_ROUTES = ("backward", "forward", "backward", "cross", "backward")
 """Problems take these in turn as their only working route, which is mostly not the usual one."""
-PLACEBOS = ("care", "speed", "sense")
-"""Instructions, such as `use care`, that the model knows and that change nothing."""
 WORDS = ["sum", "use", "pose", "name", "+", "=", *ROUTES, *PLACEBOS]
 WORDS += map(str, range(-LIMIT, LIMIT + 1))
 REVISION = 2
-
-DISCOVERY = {"wording_prompt": "name {solution}", "placebo": "use care", "exemplars": 1}
-DISCOVERY |= {"problems": 512, "samples": 16, "trial_problems": 200}
-METHOD_SETTINGS = {
-    "svs": {"prompt": "pose {solution}", "examples": [], "fenced": False},
-    "psra": {"discovery": DISCOVERY},
-    "discovery": DISCOVERY,
-}
-"""Prompts and settings for the methods, in the model's vocabulary, since it knows no English."""
+METHOD_SETTINGS = method_settings(problems=512, trial_problems=200)
 
 
 def work(terms: Sequence[int], route: str) -> tuple[str, int]:
