@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import repertoires
 from tiny import group_of, make_method
 
 from outrider.algorithms.method import estimator_of, parts_of
@@ -22,8 +23,11 @@ def test_a_recipe_needs_only_a_model_data_and_a_folder(name):
 
 
 @pytest.mark.parametrize("paper", PAPERS)
-def test_a_papers_study_has_five_seeds_and_equal_steps(paper, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_a_papers_study_has_five_seeds_and_equal_steps(paper, llama, tmp_path, monkeypatch):
+    (tmp_path / "studies").symlink_to(ROOT / "studies")
+    if paper == "psra":
+        repertoires.forged(llama, tmp_path / "runs/dial-strategies")
+    monkeypatch.chdir(tmp_path)
     design, entries = read_plan(ROOT / f"studies/{paper}.toml")
     assert {(entry.seeds, entry.budget[0]) for entry in entries} == {(5, "steps")}
     uses = {
