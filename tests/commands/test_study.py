@@ -312,3 +312,13 @@ def test_a_study_notices_that_a_reward_model_has_changed(llama, tmp_path):
     weights = load_file(path := f"{reward}/model.safetensors")
     save_file({name: 2 * weight for name, weight in weights.items()}, path, {"format": "pt"})
     assert StudyInputs().of(settings, [])[reward] != before[reward]
+
+
+def test_a_study_notices_that_an_environment_has_changed(llama, tmp_path):
+    def inputs(name, reply):
+        file = tmp_path / f"{name}.py"
+        file.write_text(f"class Game:\n    def reset(self):\n        return {reply!r}\n")
+        settings = {"model": llama, "environment_factory": f"{file}:Game"}
+        return StudyInputs().of(settings, [])[f"{file}:Game"]
+
+    assert inputs("first", "a") != inputs("second", "b")

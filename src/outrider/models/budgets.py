@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from outrider import distributed
+from outrider.config.episodes import EpisodeConfig
 from outrider.config.values import flag
 from outrider.errors import InputError
 from outrider.models.hardware import Hardware
@@ -217,8 +218,10 @@ def _changes(memory: MemoryModel) -> Iterator[tuple[str, str, MemoryModel]]:
         flags = f"{'--lora.rank 16 ' * (frozen is not memory)}--load-in-4bit"
         yield "lora", flags, replace(frozen, four_bit=True)
     tokens = config.max_new_tokens
+    observed = 0
+    if isinstance(config, EpisodeConfig) and config.has_episodes:
+        observed = config.max_observation_tokens
     while (tokens := tokens // 2) >= LEAST_TOKENS:
-        observed = config.max_observation_tokens if getattr(config, "has_episodes", False) else 0
         shorter = min(memory.longest, memory.longest_prompt + observed + tokens)
         yield "length", f"--max-new-tokens {tokens}", replace(memory, longest=shorter)
     if not machine.gpu:

@@ -36,7 +36,8 @@ class StudyInputs:
             for source in of_split:
                 work = partial(_of_source, source, split, config)
                 found[f"{source!s:.200} ({split})"] = self._once(split, str(source), work)
-        for reference in (*config.reward, *config.method.split("+")):
+        environments = (factory for _, factory in config.environment_factory)
+        for reference in (*config.reward, *config.method.split("+"), *config.tools, *environments):
             if ":" in reference:
                 found[reference] = self._once("code", reference, partial(_of_code, reference))
         for reward in config.reward:
