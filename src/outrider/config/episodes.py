@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from outrider.config.fields import Count, Length, OneOrMore, Seconds, Settings, Workers
 from outrider.user_code.references import describe_object, short_name
@@ -58,13 +58,13 @@ class EpisodeConfig(Settings):
     max_observation_tokens: Length = 4096
     """The maximum number of tokens that tools and the environment add to an episode. They do not
     count towards --max-new-tokens."""
-    max_result_chars: PositiveInt = 4000
+    max_result_chars: Length = 4000
     """A longer result of a call is shortened in the middle to this many characters."""
     tool_seconds: Seconds = 60.0
     """The time limit of one call of a tool, or of one of the environment's other methods."""
     tool_workers: Workers = 256
     """The maximum number of calls that run at once. Use 1 for tools that are not thread-safe."""
-    rejoin_steps: NonNegativeInt = 32
+    rejoin_steps: Annotated[int, Field(ge=0, le=1 << 16)] = 32
     """The number of decoding steps for which the batch goes on without an episode that waits for a
     call. Raise it for slow tools."""
 
