@@ -136,6 +136,32 @@ def test_an_edited_instruction_must_pass_again_and_only_it_is_sampled(train, lla
     assert not again.strategies
 
 
+def test_a_given_instruction_passes_if_it_steers_and_fails_if_not(llama, tmp_path, monkeypatch):
+    rare, usual = "aaaaaaaa 7", ["bbbbbbbb 9", "cccccccc 9"]
+    # The second key is in the prompts that show the first instruction's exemplars.
+    Script(monkeypatch, {"use a": [rare], rare: [rare], "": [rare, *usual * 2]})
+    given = {"instructions": ["do well", "use a"]}
+    found = repertoires.discover(llama, tmp_path / "out", discovery=repertoires.DISCOVERY | given)
+    (strategy,) = found.strategies
+    assert (strategy.name, strategy.instruction) == ("s2", "use a")
+    assert {exemplar.solution for exemplar in strategy.exemplars} == {rare}
+    assert strategy.certificate.occupancy["instruction"] == 1
+    assert strategy.certificate.occupancy["unguided"] == pytest.approx(0.2, abs=0.03)
+    assert "Of the 2 instructions given" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_instructions_are_not_ignored_by_a_folder_that_has_its_candidates(llama, tmp_path):
+    repertoires.discover(llama, tmp_path / "out")
+    given = repertoires.DISCOVERY | {"instructions": ["use a"]}
+    with pytest.raises(InputError, match=r"discovery\.instructions"):
+        repertoires.discover(llama, tmp_path / "out", discovery=given)
+
+
+def test_a_component_goes_to_the_instruction_that_lifts_it_most():
+    unguided, guided = np.array([0, 0, 1, 2]), [np.array([1, 1, 2, 0]), np.array([1, 1, 1, 3])]
+    assert candidates.claimed(guided, unguided, 5) == [[], [1, 3]]
+
+
 def test_embeddings_equal_plain_hidden_states(llama):
     rng = np.random.default_rng(0)
     pairs = [(tiny.random_tokens(rng, 5), tiny.random_tokens(rng, n)) for n in (9, 3)]

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from outrider.config.engine import RunConfig
-from outrider.config.fields import Count, Location, ServerUrl, Settings
+from outrider.config.fields import Count, Location, ServerUrl, Settings, Texts
 
 
 class DiscoveryConfig(Settings):
@@ -30,6 +30,8 @@ class DiscoveryConfig(Settings):
     """The significance level: the chance that any candidate passes although it steers nothing."""
     placebo: str = "Keep a steady pace, and give this task your full attention."
     """An instruction that names no method."""
+    instructions: Texts = []
+    """Your own instructions to put to the test, in place of those that a model would write."""
     wording_prompt: Annotated[str, Field(pattern=r"\{solution\}")] | None = None
     """Asks for an instruction, with {solution} where an exemplar goes."""
     writer: Location | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider import distributed
 from outrider.algorithms.context import MethodContext
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 WORDED_EXEMPLARS, WORDINGS = 4, 4
 LEAST_PROBLEMS = 16
 EFFECT_SAMPLES = 4
-"""The responses to each problem from which the effect of an instruction is measured."""
+"""The most responses to each problem from which the effect of an instruction is measured."""
 
 
 def guided_prompt(problem: Problem, instruction: str) -> str | Messages:
@@ -60,6 +61,7 @@ class Discovery:
         self.trial_problems = [context.problems[i] for i in order[:held_back]]
         self.problems = [context.problems[i] for i in order[held_back:][: config.problems]]
         self.problem_of_row = np.repeat(np.arange(len(self.problems)), config.samples)
+        self.effect_samples = min(EFFECT_SAMPLES, config.trials)
 
     def run(self) -> Repertoire:
         """Find and certify the candidates, and save and return the repertoire.
@@ -88,42 +90,75 @@ class Discovery:
         states = self.store.embed(self.problems, trials)
         fitted = distributed.once(space.fit_space)(states, problem, config.components, self.seed)
         points, labels = fitted.points(states), fitted.components(states)
-        refits = distributed.once(candidates.refits)(points, problem, len(fitted.means), self.seed)
 
         def exemplars(members: Sequence[int], count: int) -> list[Exemplar]:
-            rows = np.flatnonzero(np.isin(labels, members))
-            chosen = []
-            for row in candidates.typical_rows(points, rows, problem, trials.correct, count):
-                source = self.problems[problem[row]]
-                solution = reply_to(source, trials.texts[row]).strip()
-                chosen.append(Exemplar(problem=text_of(source.prompt), solution=solution))
-            return chosen
+            return self._exemplars(trials, problem, points, np.isin(labels, members), count)
 
-        widespread = candidates.widespread(labels, problem)
-        by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
-        instructions = self._write_instructions(by_component)
-        merged = candidates.merge(instructions, self._effects(instructions, fitted, points.std(0)))
-        stable = [each for each in merged if candidates.is_stable(np.isin(labels, each), refits)]
-        found = [
-            Strategy(
-                name=f"s{number}",
-                instruction=instructions[members[0]],
-                components=members,
-                exemplars=exemplars(members, config.exemplars),
-            )
-            for number, members in enumerate(stable[: config.candidates], 1)
-        ]
-        findings = {
-            "components": len(fitted.means),
-            "worded": len(instructions),
-            "merged": len(merged),
-            "stable": len(stable),
-            "search_tokens": self.store.tokens,
-        }
+        if config.instructions:
+            found = self._given_candidates(fitted, labels)
+            counts = {"given": len(config.instructions)}
+        else:
+            widespread = candidates.widespread(labels, problem)
+            by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
+            instructions = self._write_instructions(by_component)
+            effects = self._effects(instructions, fitted, points.std(0))
+            merged = candidates.merge(instructions, effects)
+            refit = distributed.once(candidates.refits)
+            refits = refit(points, problem, len(fitted.means), self.seed)
+            stable = [m for m in merged if candidates.is_stable(np.isin(labels, m), refits)]
+            found = [
+                Strategy(
+                    name=f"s{number}",
+                    instruction=instructions[members[0]],
+                    components=members,
+                    exemplars=exemplars(members, config.exemplars),
+                )
+                for number, members in enumerate(stable[: config.candidates], 1)
+            ]
+            counts = {"worded": len(instructions), "merged": len(merged), "stable": len(stable)}
+        findings = {"components": len(fitted.means), **counts, "search_tokens": self.store.tokens}
         repertoire = Repertoire(self.context.runtime.source.name, weights, found, findings, fitted)
         repertoire.save(self.folder)
         self.store.tokens = 0
         return repertoire
+
+    def _given_candidates(self, fitted: space.Space, unguided: Ints) -> list[Strategy]:
+        """Make a candidate of each of the user's instructions, with the components that it lifts.
+
+        Its exemplars are responses to it. `unguided` has the component of each clustered response.
+        """
+        texts = self.config.instructions
+        tried = [self._try_out(text) for text in texts]
+        labels = [fitted.components(states) for _, states in tried]
+        usual = unguided[self.problem_of_row < len(self.trial_problems)]
+        claims = candidates.claimed(labels, usual, len(fitted.means))
+        found = []
+        for index, (text, members) in enumerate(zip(texts, claims, strict=True)):
+            if not members:
+                logger.warning(f"This instruction lifts no component of its own, so fails: {text}")
+                continue
+            (trials, states), among = tried[index], np.isin(labels[index], members)
+            problem = np.arange(len(among)) // self.effect_samples
+            shown = self._exemplars(
+                trials, problem, fitted.points(states), among, self.config.exemplars
+            )
+            found.append(
+                Strategy(
+                    name=f"s{index + 1}", instruction=text, components=members, exemplars=shown
+                )
+            )
+        return found
+
+    def _exemplars(
+        self, trials: Trials, problem: Ints, points: Floats, among: NDArray[np.bool_], count: int
+    ) -> list[Exemplar]:
+        """Return typical responses from those marked in `among`, each with its problem."""
+        chosen, rows = [], np.flatnonzero(among)
+        for row in candidates.typical_rows(points, rows, problem, trials.correct, count):
+            source = self.problems[problem[row]]
+            solution = reply_to(source, trials.texts[row]).strip()
+            chosen.append(Exemplar(problem=text_of(source.prompt), solution=solution))
+        return chosen
 
     def _write_instructions(self, exemplars: dict[int, list[Exemplar]]) -> dict[int, str]:
         """Return an instruction for each component that gets a reply fit for any problem."""
@@ -142,22 +177,23 @@ class Discovery:
     def _effects(
         self, instructions: dict[int, str], fitted: space.Space, scale: Floats
     ) -> dict[str, Floats]:
-        """Return the direction in which each instruction moves responses, relative to the placebo.
-
-        It is measured on the clustered problems, so that certification stays independent of it.
-        """
-        problems, texts = self.problems[: len(self.trial_problems)], set(instructions.values())
+        """Return the direction in which each instruction moves responses, against the placebo."""
+        texts = set(instructions.values())
 
         def centres(text: str) -> Floats:
-            prompts = [guided_prompt(problem, text) for problem in problems]
-            _, states = self._respond("merging", problems, prompts, EFFECT_SAMPLES)
-            points = fitted.points(states) / (scale + 1e-12)
-            return points.reshape(len(problems), EFFECT_SAMPLES, -1).mean(1)
+            points = fitted.points(self._try_out(text)[1]) / (scale + 1e-12)
+            return points.reshape(-1, self.effect_samples, points.shape[1]).mean(1)
 
         if len(texts) < 2:
             return {}
         usual = centres(self.config.placebo)
         return {text: candidates.effect(centres(text) - usual) for text in sorted(texts)}
+
+    def _try_out(self, instruction: str) -> tuple[Trials, HiddenStates]:
+        """Sample under an instruction on clustered problems, which certification never uses."""
+        problems = self.problems[: len(self.trial_problems)]
+        prompts = [guided_prompt(problem, instruction) for problem in problems]
+        return self._respond("trying instructions", problems, prompts, self.effect_samples)
 
     def _respond(
         self, what: str, problems: list[Problem], prompts: Sequence[str | Messages], count: int

@@ -27,8 +27,7 @@ def write_strategies(repertoire: Repertoire, folder: Path) -> None:
     passed, tested = len(repertoire.strategies), len(repertoire.candidates)
     headline = f"{passed} of {tested} candidates passed" if passed else "No strategy passed"
     evidence = [
-        f"The mixture has {found['components']} components. {found['worded']} could be worded, "
-        f"and they merge into {found['merged']} groups, of which {found['stable']} are stable.",
+        f"The mixture has {found['components']} components. {_origin(found, tested)}",
         f"A candidate passes if its instruction and its exemplars each raise the share of "
         f"responses in its components above both controls, on {found['trial_problems']} separate "
         f"problems.",
@@ -59,6 +58,15 @@ def write_strategies(repertoire: Repertoire, folder: Path) -> None:
     for name, instruction, *shares, lift, p, _, verdict in verdicts.rows:
         logger.info(f"{name} {verdict}, {shares[0]} → {shares[2]} ({lift}, p = {p}): {instruction}")
     logger.info(f"The page is in {folder / PAGE_FILE}")
+
+
+def _origin(found: dict[str, Any], tested: int) -> str:
+    if "given" in found:
+        return f"Of the {found['given']} instructions given, {tested} lift some of them."
+    return (
+        f"{found['worded']} could be worded, and they merge into {found['merged']} groups, of "
+        f"which {found['stable']} are stable."
+    )
 
 
 def _verdicts(repertoire: Repertoire) -> ReportTable:
