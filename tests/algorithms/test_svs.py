@@ -10,7 +10,7 @@ from scripted import Script, right, text_of
 import outrider
 from outrider import InputError
 from outrider.algorithms.svs.prompts import WORDINGS
-from outrider.algorithms.svs.screening import extract, objection, with_interface
+from outrider.algorithms.svs.screening import extract, lacks_a_given, objection, with_interface
 from outrider.types import Batch, Problem
 
 SVS = {"prompt": "pose {solution}", "fenced": False, "budget": 0, "least_successes": 1}
@@ -97,14 +97,15 @@ def test_a_later_part_that_builds_a_new_batch_keeps_the_minibatches(play):
 
 
 @pytest.mark.parametrize(
-    ("wording", "asks"), [({}, "that this solution solves"), ({"wording": "invent"}, "Write a new")]
+    ("wording", "asks", "shots"),
+    [({}, "that this solution solves", 4), ({"wording": "invent"}, "Write a new", 2)],
 )
-def test_the_built_in_prompt_shows_the_solution_and_not_the_problem(wording, asks):
+def test_the_built_in_prompt_shows_the_solution_and_not_the_problem(wording, asks, shots):
     svs = tiny.make_method("svs", svs=wording).parts["svs"]
     *examples, request = svs._request(SOURCE, SOLUTION)
     assert asks in request["content"] and SOLUTION in request["content"]
     assert not any("Ann" in turn["content"] for turn in (*examples, request))
-    assert [turn["role"] for turn in examples] == ["user", "assistant"] * 2
+    assert [turn["role"] for turn in examples] == ["user", "assistant"] * shots
 
 
 @pytest.mark.parametrize("domain", ["math", "code"])
@@ -113,6 +114,35 @@ def test_the_built_in_examples_pass_the_screen(domain):
     examples = WORDINGS["reconstruct"][domain].examples
     for solution, problem in zip(examples[::2], examples[1::2], strict=True):
         assert objection(problem, source, solution) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "lacks"),
+    [
+        ("Pam puts 1200 apples in bags of three times 40.0. How many bags?", False),
+        ("Pam puts her apples in bags of 3 times 40. How many bags?", True),
+        ("Pam puts 1200 apples in bags of 120. How many bags?", True),
+    ],
+)
+def test_a_reconstruction_needs_the_large_numbers_that_the_solution_was_given(text, lacks):
+    original = "Pam, who is 35, puts 1,200 apples in bags of 3 times 40. How many bags?"
+    source = Problem(original, "10", np.empty(0), domain="math")
+    assert lacks_a_given(text, source, "3 * 40 = 120, and 1200 / 120 = 10.") == lacks
+
+
+@pytest.mark.parametrize(
+    ("settings", "tried"),
+    [({}, 1), ({"wording": "invent"}, 2), ({"prompt": "pose {solution}"}, 2)],
+    ids=str,
+)
+def test_only_the_prompt_that_asks_for_the_same_numbers_is_held_to_them(
+    play, tmp_path, settings, tried
+):
+    model = tiny.save_model(tmp_path / "model", "llama", max_position_embeddings=1024)
+    replies = {"so 20": [variant(2), "how much is v3 of 21 and 30?"], " v": right(2)}
+    replies["o "] = ["so 20 - 13 = 7.", *right(0, 7)]
+    svs = {"prompt": None, "examples": []} | settings
+    assert play(replies, ["o 20 and 3?"], svs, model=model).metrics["svs/solved"] == tried
 
 
 def test_accepted_variants_are_a_problem_file_with_their_source(play):

@@ -62,7 +62,8 @@ class Svs(Part):
     merge_identical: bool = True
     """Use identical solutions once, and solve and train identical variants once."""
     screen: bool = True
-    """Give 0 at once to a variant that is ill-posed, copies the solution or states the answer."""
+    """Give 0 at once to a variant that is ill-posed, copies the solution or states the answer, and
+    to a reconstruction that lacks a number which the solution was given."""
     least_successes: PositiveInt = 2
     """A variant that is solved fewer times may have been hit by luck, and is not trained on."""
     more_updates: bool = True
@@ -258,9 +259,7 @@ class Svs(Part):
                 each.fate = "no variant"
             elif self._context.is_held_out(each.text):
                 each.fate = HELD_OUT
-            elif reason := self.screen and screening.objection(
-                each.text, each.source, each.solution
-            ):
+            elif reason := self.screen and self._objection(each.text, each):
                 each.fate = reason
             else:
                 content = (*words_of(each.text), each.source.answer, id(each.source.checks))
@@ -271,6 +270,14 @@ class Svs(Part):
             for each in members:
                 each.variant, each.fate = variant, UNSOLVED if variant else "too long"
         return list(filter(None, variants))
+
+    def _objection(self, variant: str, synthesis: Synthesis) -> str | None:
+        about = variant, synthesis.source, synthesis.solution
+        if reason := screening.objection(*about):
+            return reason
+        # Any other prompt may ask for new numbers.
+        reconstructs = self.wording == "reconstruct" and not self.prompt
+        return "lacks a given" if reconstructs and screening.lacks_a_given(*about) else None
 
     def _fates(self, variants: list[Problem], solved: dict[Problem, Group]) -> dict[Problem, str]:
         """Classify each variant by its accuracy.

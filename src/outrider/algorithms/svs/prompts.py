@@ -12,15 +12,26 @@ class Wording(NamedTuple):
 
 
 RECONSTRUCT_MATH = Wording(
-    "Here is the solution to a problem.\n\n{solution}\n\n"
-    "Write the problem that this solution solves. Give the numbers and facts that the solution "
-    "starts from, and none that it computes. End with the question, and do not solve it. Put the "
-    "problem in a fenced block.",
+    "Solution:\n{solution}\n\n"
+    "Write the problem that this solution solves. State every fact that the solution starts from, "
+    "and leave out every result that it computes. End with the question that its last step "
+    "answers. Put the problem in a fenced block.",
     [
-        "The 6 crates hold 6 * 7 = 42 melons. After 5 are sold, 42 - 5 = 37 remain. \\boxed{37}",
-        "A grocer has 6 crates with 7 melons in each, and sells 5 melons. How many are left?",
-        "From 3x + 4 = 19 we get 3x = 15, so x = 5. \\boxed{5}",
+        "The 6 crates hold 6 * 7 = 42 melons.\nAfter 5 are sold, 42 - 5 = 37 melons remain.\n"
+        "The answer is 37.",
+        "A grocer has 6 crates with 7 melons in each. She sells 5 melons. How many melons remain?",
+        "Let x be the number. From 3x + 4 = 19 we get 3x = 15, so x = 5. \\boxed{5}",
         "Three times a number, plus 4, is 19. What is the number?",
+        "Omar reads 14 pages on Monday.\n"
+        "On Tuesday he reads twice as many, which is 14 * 2 = 28 pages.\n"
+        "That makes 14 + 28 = 42 pages.\nThe book has 90 pages, so 90 - 42 = 48 pages are left.\n"
+        "The answer is 48.",
+        "Omar's book has 90 pages. He reads 14 pages on Monday, and twice as many on Tuesday. "
+        "How many pages are left?",
+        "The discount is 25% of $80, which is 0.25 * 80 = $20.\nSo one coat costs 80 - 20 = $60.\n"
+        "Lena buys 3 coats, and pays 3 * 60 = $180.\nThe answer is 180.",
+        "A coat costs $80, and is sold at a discount of 25%. Lena buys 3 coats. "
+        "How much does she pay?",
     ],
 )
 RECONSTRUCT_CODE = Wording(

@@ -20,6 +20,8 @@ WORKING = re.compile(
 ANNOUNCES = re.compile(r"\b(?:answer|solution)\s*(?:is\b|:)", re.I)
 CODE = re.compile(r"^\s+(?:return\b|for .*:$|while .*:$|if .*:$|\w+ [-+]?= )", re.M)
 LEAST_WORDS, NGRAM, MOST_COPIED = 4, 4, 0.5
+OFTEN_WORDS = {str(number) for number in range(13)}
+"""The numbers that a problem may well spell out, or hide in a word such as twice or dozen."""
 
 
 def extract(
@@ -58,7 +60,7 @@ def objection(variant: str, source: Problem, solution: str) -> str | None:
         return "ill-posed"
     if source.domain == "code":
         return None
-    numbers, old_numbers = (list(map(canonical, NUMBER.findall(t))) for t in (variant, original))
+    numbers, old_numbers = _numbers(variant), _numbers(original)
     answer = canonical(source.answer or "")
     if answer.lstrip("-").replace(".", "").isdigit():
         stated = answer in numbers and answer not in old_numbers
@@ -70,6 +72,14 @@ def objection(variant: str, source: Problem, solution: str) -> str | None:
     return "ill-posed" if unasked or len(numbers) < min(2, len(old_numbers)) else None
 
 
+def lacks_a_given(variant: str, source: Problem, solution: str) -> bool:
+    """Whether a reconstruction omits a number that the original gives and the solution uses."""
+    if source.domain == "code":
+        return False
+    given = set(_numbers(text_of(source.prompt))).intersection(_numbers(solution))
+    return bool(given - OFTEN_WORDS - set(_numbers(variant)))
+
+
 def with_interface(variant: str, source: Problem, solution: str) -> str:
     """Add to a code variant any function signature that it omits, since the tests call them."""
     for name in source.checks.names if source.domain == "code" else ():
@@ -77,6 +87,10 @@ def with_interface(variant: str, source: Problem, solution: str) -> str:
             signature = re.search(rf"\b{name}\([^)]*\)(?=\s*(?:->|:))", solution)
             variant += f"\nDefine `{signature[0] if signature else name}`."
     return variant
+
+
+def _numbers(text: str) -> list[str]:
+    return list(map(canonical, NUMBER.findall(text)))
 
 
 def _ngrams(words: list[str]) -> set[tuple[str, ...]]:
