@@ -26,6 +26,6 @@ study: $(VENV)/with-base
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/with-%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.$(if $(filter base,$*),,[$*])'
+$(VENV)/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.$(if $(filter base,$*),,[$*])'
 	touch $@

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from outrider import console, signatures
 from outrider.algorithms.settings import train_config
@@ -29,12 +29,10 @@ from outrider.user_code.references import restoring_import_path
 if TYPE_CHECKING:
     from outrider.data.dataset import LoadedDataset
 
-C = TypeVar("C", bound=Output)
-T = TypeVar("T")
 Results = str | Path | Run | Evaluation | Sequence[Evaluation]
 
 
-def _with_signature(function: T) -> T:
+def _with_signature[T](function: T) -> T:
     """Show `help` and notebooks the signature that lists the function's settings."""
     listed = getattr(signatures, function.__name__)  # type: ignore[attr-defined]
     function.__signature__ = inspect.signature(listed)  # type: ignore[attr-defined]
@@ -158,13 +156,15 @@ def check(config: str | Path | None = None, /, **settings: Any) -> dict[str, str
     return _run(run_checks, checked)
 
 
-def _config(schema: type[C], key: str, arguments: Sequence[Any], settings: dict[str, Any]) -> C:
+def _config[C: Output](
+    schema: type[C], key: str, arguments: Sequence[Any], settings: dict[str, Any]
+) -> C:
     """Build the settings of a command whose positional arguments give the setting `key`."""
     if arguments:
         settings = {key: list(arguments), **settings}
     return command_config(schema, None, settings)
 
 
-def _run(command: Callable[[C], T], config: C) -> T:
+def _run[C: Output, T](command: Callable[[C], T], config: C) -> T:
     with invocation(config):
         return command(config)

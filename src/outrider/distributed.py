@@ -13,14 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from outrider.errors import InputError, first_line
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 
 @dataclass
@@ -87,7 +84,7 @@ def joined(device: str, timeout_seconds: float, even_alone: bool = False) -> Ite
         _world.rank, _world.count = before
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Return every rank's value, in rank order. Every rank must call it."""
     if world_size() == 1:
         return [value]
@@ -98,7 +95,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def each(work: Callable[[], T]) -> list[T]:
+def each[T](work: Callable[[], T]) -> list[T]:
     """Run `work` independently on every rank, and return all the results.
 
     If it raises on one rank then it raises on all, so that they can still save a checkpoint
@@ -120,7 +117,7 @@ def each(work: Callable[[], T]) -> list[T]:
     return [result for result, _ in outcomes]
 
 
-def once(function: Callable[P, T]) -> Callable[P, T]:
+def once[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function so that only the first rank runs it, and every rank gets its result."""
 
     @functools.wraps(function)
@@ -150,7 +147,7 @@ def all_met(error: BaseException) -> bool:
     return world_size() == 1 or error is _world.shared_error
 
 
-def share(items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
+def share[T](items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
     """Return this rank's contiguous slice of the items, balanced by cost.
 
     Each `team` consecutive ranks, such as a tensor-parallel group, get the same slice.
@@ -162,7 +159,7 @@ def share(items: Sequence[T], costs: Sequence[int], team: int = 1) -> list[T]:
     return [item for item, owner in zip(items, owners, strict=True) if owner == rank() // team]
 
 
-def in_step(passes: Iterator[T], filler: Callable[[], T]) -> Iterator[T]:
+def in_step[T](passes: Iterator[T], filler: Callable[[], T]) -> Iterator[T]:
     """Yield the passes, and then fillers until this rank has run as many as the busiest one.
 
     Every pass through a sharded model is a collective, so all ranks must run the same number.

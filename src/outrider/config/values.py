@@ -1,7 +1,7 @@
 """Settings as nested dicts: merging them, naming them and checking them against a schema."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,6 @@ NEVER_ECHOED = ("endpoint", "writer_endpoint", "api_key_env", "options")
 """Settings whose invalid values are never shown, because the mistake may be an API key in them."""
 SOURCES = ("data", "eval_data", "exclude_data", "responses")
 """Settings that hold data. A dict in one of them is a value, and is not merged as a table."""
-C = TypeVar("C", bound=BaseModel)
 
 
 def merge(*layers: Mapping[str, Any]) -> Values:
@@ -61,7 +60,7 @@ def setting_paths(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return paths
 
 
-def validate(schema: type[C], values: Values) -> C:
+def validate[C: BaseModel](schema: type[C], values: Values) -> C:
     """Build the settings from the values, or raise an InputError that names one wrong flag."""
     known = setting_paths(schema)
     for path in flatten(values):

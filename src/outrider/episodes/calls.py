@@ -7,9 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 STUCK_LOOP_SECONDS = 1.0
 
 
@@ -27,7 +26,7 @@ class OwnThread:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
 
-    def submit(self, function: Callable[[], T]) -> Future[T]:
+    def submit[T](self, function: Callable[[], T]) -> Future[T]:
         """Queue a call."""
         if not self._thread:
             self._calls: SimpleQueue[Any] = SimpleQueue()
@@ -73,7 +72,7 @@ class Caller:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread, self._loop_lock = OwnThread(), threading.Lock()
 
-    def in_background(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+    def in_background[T](self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """Start work that may use `call`."""
         return self._workers.submit(work, *arguments)
 
@@ -95,7 +94,9 @@ class Caller:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop_thread.stop()
 
-    def _result(self, future: Future[T], seconds: float | None, give_up: Callable[[], None]) -> T:
+    def _result[T](
+        self, future: Future[T], seconds: float | None, give_up: Callable[[], None]
+    ) -> T:
         either: list[Future[Any]] = [future, self._closed]
         wait(either, seconds, FIRST_COMPLETED)
         if future.done():
@@ -125,7 +126,7 @@ class Caller:
                     self._loop_thread.stop(interrupt=True)
 
 
-async def _awaited(result: Awaitable[T]) -> T:
+async def _awaited[T](result: Awaitable[T]) -> T:
     try:
         return await result
     except SystemExit as error:  # which would end the event loop

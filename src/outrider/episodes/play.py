@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from outrider.rewards.reasoning import reply_to
 from outrider.rewards.verifier import Attempt
 from outrider.types import Completion, Episode, Ints, Messages, Problem, with_opening
 
-T = TypeVar("T")
-Play = Generator[Job | Future[Any], Any, T]
+type Play[T] = Generator[Job | Future[Any], Any, T]
 """A part of an episode in progress. It yields what it waits for, and is sent the result: a job is
 answered with its completion, and a future with its value."""
 

@@ -4,7 +4,7 @@ import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from outrider import distributed, fingerprints
 from outrider.config.commands import EvalConfig
@@ -20,12 +20,11 @@ from outrider.types import Episode
 from outrider.user_code.fingerprint import CodeFingerprint
 from outrider.user_code.references import load_object
 
-C = TypeVar("C", TrainConfig, EvalConfig)
 Schema = dict[str, Any]
 Row = Mapping[str, Any]
 
 
-def with_toolbox(config: C) -> tuple[C, "Toolbox | None"]:
+def with_toolbox[C: (TrainConfig, EvalConfig)](config: C) -> tuple[C, "Toolbox | None"]:
     """Load a run's tools, if it has any, and return them after the settings to go on with.
 
     In those, each `get_reward` is a reward of weight 1, and they replace the default, `auto`.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,7 +22,6 @@ from outrider.errors import first_line
 
 logger = logging.getLogger(__name__)
 
-F = TypeVar("F", bound=Callable[..., Any])
 MOST_GRAPHS = 256
 """The limit of graphs for one function, which all models of a process share."""
 FLOPS = {True: 1e14, False: 3e11}
@@ -88,7 +87,7 @@ class Compiler:
         finally:
             self.enabled = enabled
 
-    def fused(self, function: F) -> F:
+    def fused[F: Callable[..., Any]](self, function: F) -> F:
         """Return `function` in a form that runs its compiled code, if there is any."""
 
         def call(*arguments: Any, **options: Any) -> Any:
@@ -104,7 +103,7 @@ class Compiler:
         return MethodType(self.fused(type(layer).forward), layer)
 
 
-def opaque(output_like: Callable[..., torch.Tensor]) -> Callable[[F], F]:
+def opaque[F: Callable[..., Any]](output_like: Callable[..., torch.Tensor]) -> Callable[[F], F]:
     """Make compiled code call a function as it is, without a break in its graph or a gradient.
 
     `output_like` takes the function's arguments, and returns an empty tensor like its result.

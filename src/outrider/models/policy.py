@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,6 @@ from outrider.models.source import ModelSource
 from outrider.models.working_weights import WorkingWeights
 from outrider.user_code.process import seeded
 
-T = TypeVar("T")
 NO_SHARDING = (
     "A 4-bit model cannot be sharded, so it trains in one process, without torchrun or --offload."
 )
@@ -158,7 +157,7 @@ class Policy:
         """Return the parameters that require gradients, by name."""
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
-    def run(self, forward: Callable[[], T]) -> T:
+    def run[T](self, forward: Callable[[], T]) -> T:
         """Call `forward`, through the FSDP root if there is one, which gathers its weights."""
         if not self.root:
             return forward()

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from outrider.config.engine import RunConfig
 from outrider.config.episodes import EpisodeConfig
 from outrider.config.secrets import HIDDEN, masked
-from outrider.config.values import SOURCES, C, Values, flag, flatten, merge, validate
+from outrider.config.values import SOURCES, Values, flag, flatten, merge, validate
 from outrider.data.tasks import task_defaults
 from outrider.errors import InputError
 from outrider.rewards.reward_model import reward_reference
@@ -17,7 +17,7 @@ from outrider.runs.paths import anchored
 from outrider.storage import CONFIG_FILE
 
 
-def command_config(schema: type[C], file: str | Path | None, overrides: Values) -> C:
+def command_config[C: BaseModel](schema: type[C], file: str | Path | None, overrides: Values) -> C:
     """Build a command's config. `overrides` win over the file, and both over task defaults."""
     values = given_values(file, overrides)
     return validate(schema, merge(defaults_of_task(schema, values), values))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +28,6 @@ from outrider.types import Batch, Completion, Metrics, TrainingSample
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _TOKEN = np.zeros(1, np.int32)
 FILLER = TrainingSample(
     _TOKEN, Completion(_TOKEN, np.zeros(1), np.zeros(1), True), 0.0, 0.0, _TOKEN
@@ -169,7 +168,7 @@ class Learner:
 
         return self._retrying(attempt)
 
-    def _retrying(self, work: Callable[[], T]) -> T:
+    def _retrying[T](self, work: Callable[[], T]) -> T:
         """Return the result of `work`, with smaller micro-batches whenever memory runs out."""
         while True:
             try:

@@ -103,7 +103,8 @@ def _of_function(function: FunctionType) -> Iterator[Any]:
     codes = list(_nested(function.__code__))
     for code in codes:
         constants = [c for c in code.co_consts if not isinstance(c, CodeType)]
-        if function.__doc__ is not None and code is codes[0]:
+        # A wrapper's __doc__ is a copy, and its first constant is then a part of its code.
+        if code is codes[0] and constants and constants[0] is function.__doc__:
             constants = constants[1:]
         yield code.co_code, code.co_names, code.co_varnames, constants
     yield from (function.__defaults__, function.__kwdefaults__)
@@ -152,6 +153,8 @@ def _of_module_file(name: str) -> str | None:
 
 def _is_users_attribute(name: str, value: Any) -> bool:
     """Tell the user's class attributes from the records that Python and pydantic add."""
+    if name.startswith("__annotate"):  # Python's own function, which leads to the line numbers
+        return False
     return isinstance(value, FunctionType) or not name.startswith(("__", "_abc_", "model_config"))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback
@@ -21,8 +21,6 @@ from outrider.integrations.trl.sampling import conditions, sample
 from outrider.integrations.trl.scoring import Grader, plain_prompt
 from outrider.integrations.trl.trainer import OutriderGRPOTrainer
 from outrider.training.reporting import report_on, show_results, update_report
-
-T = TypeVar("T")
 
 
 class HeldOut(NamedTuple):
@@ -152,7 +150,7 @@ class PassAtKCallback(TrainerCallback):
         if step and not trainer.control.should_training_stop:
             self._on_main_process(partial(update_report, self.results.folder))
 
-    def _on_main_process(self, work: Callable[[], T]) -> T:
+    def _on_main_process[T](self, work: Callable[[], T]) -> T:
         """Return the main process's result on every process. If it fails, they all raise."""
         result, error = None, None
         if self.trainer.accelerator.is_main_process:

@@ -199,7 +199,7 @@ def _fill(tag: str, value: Any, parts: list[Any]) -> None:
         del parts[0]
     value.clear()
     if isinstance(value, dict):
-        for key, item in zip(parts[::2], parts[1::2]):  # noqa: B905
+        for key, item in zip(parts[::2], parts[1::2]):
             value[key] = item
     elif isinstance(value, set):
         value.update(parts)

@@ -95,7 +95,7 @@ class Judge:
                 found = _callers(candidate.request("entry", sources, called), called, tolerance)
             else:
                 values = candidate.request("load", sources, list(names.values()))
-                found = dict(zip(names, values))  # noqa: B905
+                found = dict(zip(names, values))
             exec(_compiled(setup), namespace)
             namespace.update(found)
             random.seed(0)

@@ -20,7 +20,7 @@ def same_output(printed: str, expected: str, tolerance: float, point_zero: bool 
             a == b
             or (point_zero and re.fullmatch(r"-?\d+\.0+", b) and b.partition(".")[0] == a)
             or ("." in a and math.isclose(float(a), float(b), rel_tol=tolerance, abs_tol=tolerance))
-            for a, b in zip(ours, theirs)  # noqa: B905
+            for a, b in zip(ours, theirs)
         )
     except ValueError:
         return False
@@ -43,7 +43,7 @@ def _same_value(value: Any, expected: Any, tolerance: float) -> bool:
         return (
             isinstance(value, (list, tuple))
             and len(value) == len(expected)
-            and all(_same_value(*pair, tolerance) for pair in zip(value, expected))  # noqa: B905
+            and all(_same_value(*pair, tolerance) for pair in zip(value, expected))
         )
     if isinstance(expected, dict):
         if not isinstance(value, dict) or len(value) != len(expected):

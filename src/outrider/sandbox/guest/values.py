@@ -57,7 +57,7 @@ def decode(data: Any, other: Callable[..., Any]) -> Any:
     if tag in COLLECTIONS:
         return COLLECTIONS[tag](parts)
     if tag == "dict":
-        return dict(zip(parts[::2], parts[1::2]))  # noqa: B905
+        return dict(zip(parts[::2], parts[1::2]))
     if tag == "array":
         import numpy
 
