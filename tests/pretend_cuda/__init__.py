@@ -92,6 +92,7 @@ def pretend_cuda(gb=80.0, capability=(9, 0), hollow=False) -> Iterator[Device]:
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **functions))
+        stack.enter_context(patch.object(torch.accelerator, "current_stream", lambda *_: Stream()))
         stack.enter_context(_without_nccl())
         stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize))
         stack.enter_context(patch.object(torch, "autocast", _Autocast))

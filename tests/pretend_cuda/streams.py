@@ -1,5 +1,7 @@
 """Streams and events. All work runs at once and in order, so a missing wait cannot show."""
 
+import torch
+
 
 class Event:
     def record(self, stream=None):
@@ -10,8 +12,13 @@ class Event:
 
 
 class Stream:
+    stream_id, device_index, device_type = 0, 0, 1
+
     def __init__(self, priority=0):
         pass
+
+    def is_capturing(self):
+        return torch.cuda.is_current_stream_capturing()
 
     def record_event(self):
         return Event()

@@ -58,6 +58,14 @@ def test_correct_programs_pass_or_name_their_limit():
     assert found == dict.fromkeys(found, "correct") | OVER_A_LIMIT
 
 
+def test_cached_recursion_is_deep_and_threads_stay_small():
+    deep = "import functools, sys\nsys.setrecursionlimit(10**6)\n@functools.cache\n"
+    deep += "def f(n): return f(n - 1) if n else 3\nprint(f(200_000))"
+    many = "import threading\nmet = threading.Barrier(21)\n"
+    many += "for _ in range(20): threading.Thread(target=met.wait).start()\nmet.wait()\nprint(3)"
+    assert graded(SUM, map(fenced, [deep, many])) == ["correct", "correct"]
+
+
 def test_every_limit_is_named():
     memory = "out of memory (limit: --code.memory-mb 200)"
     expected = {

@@ -11,6 +11,7 @@ from typing import Any
 
 from outrider.config.grading import CodeConfig
 from outrider.errors import InputError
+from outrider.sandbox import deep_stack
 from outrider.sandbox.system_calls import seccomp_filter
 from outrider.workers import WorkerFailed, WorkerPool, worker_count
 
@@ -72,6 +73,8 @@ class Sandbox:
         _check_memory_limit(config.memory_mb)
         bpf = "" if config.unsafe_no_isolation else _filter().hex()
         command = [self.python, "-c", START, str(Path(__file__).parent), tempfile.gettempdir(), bpf]
+        if sys.platform == "linux":
+            command = [sys.executable, "-I", "-S", deep_stack.__file__, *command]
         needed = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         self.pool = WorkerPool(command, [ENVIRONMENT | needed] * worker_count(workers))
         try:

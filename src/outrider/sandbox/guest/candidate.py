@@ -21,6 +21,8 @@ from .pytest_file import run_pytest
 from .rpc import Connection
 
 HARNESS_RECURSION_LIMIT = 200_000
+THREAD_STACK_BYTES = 8 << 20
+"""The usual default. Without it a thread would reserve as large a stack as the main one."""
 
 
 class Candidate(Connection):
@@ -106,8 +108,9 @@ def _cap_thread_stacks(most: int) -> None:
     set_size = _thread.stack_size
 
     def stack_size(size: int = 0) -> int:
-        return set_size(min(size, max(most >> 20, 1) << 20))
+        return set_size(min(size or THREAD_STACK_BYTES, max(most >> 20, 1) << 20))
 
+    stack_size()
     threading.stack_size = _thread.stack_size = stack_size
 
 

@@ -22,7 +22,6 @@ from .confinement import Confinement, lower_limit
 
 POLL_SECONDS = 0.02
 MOST_THREADS, MOST_OPEN_FILES, MOST_FILES = 64, 64, 1000
-STACK_BYTES = 120 << 20  # Linux leaves at least 128 MB for the main thread's stack to grow into
 CHANNEL = 3
 MESSAGE_BYTES = 1 << 16
 
@@ -88,7 +87,7 @@ class ForkServer:
         os.closerange(CHANNEL + 1, 256)
         limits = {resource.RLIMIT_FSIZE: output, resource.RLIMIT_NOFILE: MOST_OPEN_FILES}
         if sys.platform == "linux":
-            limits |= {resource.RLIMIT_AS: memory, resource.RLIMIT_STACK: STACK_BYTES}
+            limits[resource.RLIMIT_AS] = memory
         for kind, limit in limits.items():
             lower_limit(kind, limit)
 

@@ -10,8 +10,10 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
+from .candidate import THREAD_STACK_BYTES
 from .confinement import Confinement, libraries, lower_limit
 from .fork_server import ForkServer
 from .judge import Judge
@@ -29,6 +31,7 @@ def main(temporary: str, seccomp_filter: str) -> None:
     os.nice(19)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.setrecursionlimit(RECURSION_LIMIT)
+    threading.stack_size(THREAD_STACK_BYTES)
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     sys.dont_write_bytecode = True
