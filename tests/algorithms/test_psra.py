@@ -157,9 +157,21 @@ def test_instructions_are_not_ignored_by_a_folder_that_has_its_candidates(llama,
         repertoires.discover(llama, tmp_path / "out", discovery=given)
 
 
-def test_a_component_goes_to_the_instruction_that_lifts_it_most():
-    unguided, guided = np.array([0, 0, 1, 2]), [np.array([1, 1, 2, 0]), np.array([1, 1, 1, 3])]
-    assert candidates.claimed(guided, unguided, 5) == [[], [1, 3]]
+@pytest.mark.parametrize("shifts", [[0.6], [0.6, 0]], ids=str)
+def test_a_labelled_space_holds_on_new_problems_and_gives_a_placebo_little(shifts):
+    rng, problem = np.random.default_rng(0), np.arange(128) // 4
+    direction = rng.normal(size=600)
+
+    def responses(shift):
+        topics, noise = rng.normal(size=(32, 600))[problem], rng.normal(size=(128, 600))
+        return HiddenStates(0.01 * (topics + noise + shift * direction), *[topics[:, :8]] * 3)
+
+    sets = [responses(shift) for shift in (0, 0, *shifts)]
+    labels = [0, *range(len(sets) - 1)]
+    fitted, points = space.fit_labelled_space(sets, [problem] * len(sets), labels)
+    assert np.mean(fitted.components(responses(0.6)) == 1) > 0.95
+    assert np.mean(fitted.components(responses(0)) == 0) > 0.8
+    assert fitted.points(responses(0.6)).mean(0) == pytest.approx(points[2].mean(0), abs=0.15)
 
 
 def test_embeddings_equal_plain_hidden_states(llama):

@@ -123,16 +123,6 @@ def merge(instructions: dict[int, str], effects: dict[str, Floats]) -> list[list
     return merged
 
 
-def claimed(guided: Sequence[Ints], unguided: Ints, components: int) -> list[list[int]]:
-    """Give each component to the instruction that raises its share most, if any raises it.
-
-    `guided` has, for each instruction, the components of the responses to it.
-    """
-    shares = [np.bincount(each, minlength=components) / len(each) for each in (unguided, *guided)]
-    winners = np.argmax(shares, axis=0) - 1
-    return [np.flatnonzero(winners == index).tolist() for index in range(len(guided))]
-
-
 def likeness(a: str, b: str) -> float:
     """Return the Jaccard similarity of two texts' sets of words."""
     ours, theirs = set(words_of(a)), set(words_of(b))

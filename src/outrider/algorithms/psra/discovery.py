@@ -56,6 +56,8 @@ class Discovery:
             raise InputError(
                 f"Finding strategies takes {LEAST_PROBLEMS} problems, and there are {count}."
             )
+        if config.instructions and config.problems < 2:
+            raise InputError("--discovery.instructions takes --discovery.problems of at least 2.")
         order = np.random.default_rng(self.seed).permutation(count).tolist()
         held_back = min(config.trial_problems, count // 2)
         self.trial_problems = [context.problems[i] for i in order[:held_back]]
@@ -85,69 +87,71 @@ class Discovery:
         return repertoire
 
     def _find(self, weights: str) -> Repertoire:
-        config, problem = self.config, self.problem_of_row
-        trials = self.store.sample("sampling", self.problems, config.samples)
+        trials = self.store.sample("sampling", self.problems, self.config.samples)
         states = self.store.embed(self.problems, trials)
-        fitted = distributed.once(space.fit_space)(states, problem, config.components, self.seed)
-        points, labels = fitted.points(states), fitted.components(states)
-
-        def exemplars(members: Sequence[int], count: int) -> list[Exemplar]:
-            return self._exemplars(trials, problem, points, np.isin(labels, members), count)
-
-        if config.instructions:
-            found = self._given_candidates(fitted, labels)
-            counts = {"given": len(config.instructions)}
+        if self.config.instructions:
+            fitted, found = self._given_candidates(states)
+            counts = {"given": len(self.config.instructions)}
         else:
-            widespread = candidates.widespread(labels, problem)
-            by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
-            instructions = self._write_instructions(by_component)
-            effects = self._effects(instructions, fitted, points.std(0))
-            merged = candidates.merge(instructions, effects)
-            refit = distributed.once(candidates.refits)
-            refits = refit(points, problem, len(fitted.means), self.seed)
-            stable = [m for m in merged if candidates.is_stable(np.isin(labels, m), refits)]
-            found = [
-                Strategy(
-                    name=f"s{number}",
-                    instruction=instructions[members[0]],
-                    components=members,
-                    exemplars=exemplars(members, config.exemplars),
-                )
-                for number, members in enumerate(stable[: config.candidates], 1)
-            ]
-            counts = {"worded": len(instructions), "merged": len(merged), "stable": len(stable)}
+            fitted, found, counts = self._clustered_candidates(trials, states)
         findings = {"components": len(fitted.means), **counts, "search_tokens": self.store.tokens}
         repertoire = Repertoire(self.context.runtime.source.name, weights, found, findings, fitted)
         repertoire.save(self.folder)
         self.store.tokens = 0
         return repertoire
 
-    def _given_candidates(self, fitted: space.Space, unguided: Ints) -> list[Strategy]:
-        """Make a candidate of each of the user's instructions, with the components that it lifts.
+    def _clustered_candidates(
+        self, trials: Trials, states: HiddenStates
+    ) -> tuple[space.Space, list[Strategy], dict[str, int]]:
+        """Cluster the unguided responses. Also return how many clusters survive each stage."""
+        config, problem = self.config, self.problem_of_row
+        fitted = distributed.once(space.fit_space)(states, problem, config.components, self.seed)
+        points, labels = fitted.points(states), fitted.components(states)
+        refits = distributed.once(candidates.refits)(points, problem, len(fitted.means), self.seed)
 
-        Its exemplars are responses to it. `unguided` has the component of each clustered response.
+        def exemplars(members: Sequence[int], count: int) -> list[Exemplar]:
+            return self._exemplars(trials, problem, points, np.isin(labels, members), count)
+
+        widespread = candidates.widespread(labels, problem)
+        by_component = {c: exemplars([c], WORDED_EXEMPLARS) for c in widespread}
+        instructions = self._write_instructions(by_component)
+        merged = candidates.merge(instructions, self._effects(instructions, fitted, points.std(0)))
+        stable = [each for each in merged if candidates.is_stable(np.isin(labels, each), refits)]
+        found = [
+            Strategy(
+                name=f"s{number}",
+                instruction=instructions[members[0]],
+                components=members,
+                exemplars=exemplars(members, config.exemplars),
+            )
+            for number, members in enumerate(stable[: config.candidates], 1)
+        ]
+        counts = {"worded": len(instructions), "merged": len(merged), "stable": len(stable)}
+        return fitted, found, counts
+
+    def _given_candidates(self, unguided: HiddenStates) -> tuple[space.Space, list[Strategy]]:
+        """Make a candidate of each of the user's instructions, from the responses to it.
+
+        Each gets a component of its own, which clustering would not give to a strategy that the
+        model seldom uses unguided. Component 0 is that of the unguided and the placebo's responses.
         """
         texts = self.config.instructions
-        tried = [self._try_out(text) for text in texts]
-        labels = [fitted.components(states) for _, states in tried]
-        usual = unguided[self.problem_of_row < len(self.trial_problems)]
-        claims = candidates.claimed(labels, usual, len(fitted.means))
+        trials, states = zip(*map(self._try_out, [self.config.placebo, *texts]), strict=True)
+        problem = np.arange(len(trials[0].texts)) // self.effect_samples
+        fitted, (_, *points) = distributed.once(space.fit_labelled_space)(
+            [unguided, *states],
+            [self.problem_of_row, *[problem] * len(states)],
+            [0, *range(len(states))],
+        )
         found = []
-        for index, (text, members) in enumerate(zip(texts, claims, strict=True)):
-            if not members:
-                logger.warning(f"This instruction lifts no component of its own, so fails: {text}")
+        for n, text in enumerate(texts, 1):
+            own = fitted.components_at(points[n]) == n
+            if not own.any():
+                logger.warning(f"This instruction fails, as no response to it stands out: {text}")
                 continue
-            (trials, states), among = tried[index], np.isin(labels[index], members)
-            problem = np.arange(len(among)) // self.effect_samples
-            shown = self._exemplars(
-                trials, problem, fitted.points(states), among, self.config.exemplars
-            )
-            found.append(
-                Strategy(
-                    name=f"s{index + 1}", instruction=text, components=members, exemplars=shown
-                )
-            )
-        return found
+            shown = self._exemplars(trials[n], problem, points[n], own, self.config.exemplars)
+            found.append(Strategy(name=f"s{n}", instruction=text, components=[n], exemplars=shown))
+        return fitted, found
 
     def _exemplars(
         self, trials: Trials, problem: Ints, points: Floats, among: NDArray[np.bool_], count: int

@@ -27,7 +27,7 @@ def write_strategies(repertoire: Repertoire, folder: Path) -> None:
     passed, tested = len(repertoire.strategies), len(repertoire.candidates)
     headline = f"{passed} of {tested} candidates passed" if passed else "No strategy passed"
     evidence = [
-        f"The mixture has {found['components']} components. {_origin(found, tested)}",
+        _origin(found, tested),
         f"A candidate passes if its instruction and its exemplars each raise the share of "
         f"responses in its components above both controls, on {found['trial_problems']} separate "
         f"problems.",
@@ -62,10 +62,10 @@ def write_strategies(repertoire: Repertoire, folder: Path) -> None:
 
 def _origin(found: dict[str, Any], tested: int) -> str:
     if "given" in found:
-        return f"Of the {found['given']} instructions given, {tested} lift some of them."
+        return f"Of the {found['given']} instructions given, {tested} changed some responses."
     return (
-        f"{found['worded']} could be worded, and they merge into {found['merged']} groups, of "
-        f"which {found['stable']} are stable."
+        f"The mixture has {found['components']} components. {found['worded']} could be worded, "
+        f"and they merge into {found['merged']} groups, of which {found['stable']} proved stable."
     )
 
 
@@ -92,7 +92,7 @@ def _charts(repertoire: Repertoire) -> Iterator[Chart]:
     space, found = repertoire.space, repertoire.findings
     centred = space.means - space.means.mean(0)
     plane = np.pad(centred @ np.linalg.svd(centred)[2][:2].T, ((0, 0), (0, 1)))
-    note = "Each circle is a component, and its area the share of unguided responses that it holds."
+    note = "Each circle is a component, and its area the share of the fitted responses in it."
     chart = Chart("The components", "first principal axis", "second principal axis", note)
     groups = {each.name: each.components for each in repertoire.candidates}
     groups["in no candidate"] = sorted(set(range(len(plane))).difference(*groups.values()))

@@ -4,7 +4,8 @@ scikit-learn fits them, and plain arrays apply them, so that a repertoire holds 
 """
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from outrider.types import Floats, Ints
 DIMENSIONS, MOST_PROMPT_DIMENSIONS, PROBLEMS_PER_DIMENSION = 8, 64, 8
 NEIGHBOURS = 3
 SHRINKAGE = 0.3
+FOLDS = 8
 
 
 @dataclass
@@ -38,7 +40,11 @@ class Space:
 
     def components(self, states: HiddenStates) -> Ints:
         """Return the mixture component of each response."""
-        return nearest(self.points(states), self.means, self.variances, self.weights)
+        return self.components_at(self.points(states))
+
+    def components_at(self, points: Floats) -> Ints:
+        """Return the mixture component of each point."""
+        return nearest(points, self.means, self.variances, self.weights)
 
     def predict(self, prompt_end: Floats) -> Floats:
         """Return, for each prompt, the probability that a response falls in each component."""
@@ -63,10 +69,35 @@ def fit_space(states: HiddenStates, problem: Ints, most_components: int, seed: i
     space = Space(topic, projection, *[np.empty(0)] * 5)
     points = space.points(states)
     space.means, space.variances, space.weights = fit_mixture(points, most_components, seed)
-    targets = problem, space.components(states), novelty(points, problem), len(space.means)
-    space.predictor = _fit_predictor(states.prompt_end, *targets)
-    space.early_predictor = _fit_predictor(states.early_prompt_end, *targets)
-    return space
+    return _with_predictors(space, states, problem)
+
+
+def fit_labelled_space(
+    states: Sequence[HiddenStates], problems: Sequence[Ints], labels: Sequence[int]
+) -> tuple[Space, list[Floats]]:
+    """Fit a space with a component for each label, to sets of responses that have one label each.
+
+    The first set is unguided. Also return each set's points, from fits that left their problem out.
+    """
+    from sklearn.linear_model import Ridge, RidgeCV
+    from sklearn.model_selection import GroupKFold, cross_val_predict
+
+    sizes = list(map(len, problems))
+    response = np.vstack([each.response for each in states], dtype=float)
+    label, problem = np.repeat(labels, sizes), np.concatenate(problems)
+    targets = np.eye(label.max() + 1)[label, 1:]
+    ridge = RidgeCV(np.logspace(-3, 2, 11)).fit(response, targets)
+    # There are more dimensions than responses, so the fit's own points would lie too far apart.
+    folds = GroupKFold(min(FOLDS, problem.max() + 1))
+    points = cross_val_predict(Ridge(ridge.alpha_), response, targets, groups=problem, cv=folds)
+    points = points.reshape(targets.shape)
+    means = _means(points, label)
+    variances = np.tile((points - means[label]).var(0) + 1e-12, (len(means), 1))
+    topic = np.zeros((_prompt_features(states[0]).shape[1] + 1, points.shape[1]))
+    topic[-1] = -ridge.intercept_
+    mixture = means, variances, np.bincount(label) / len(label)
+    space = Space(topic, np.atleast_2d(ridge.coef_).T, *mixture, np.empty(0), np.empty(0))
+    return _with_predictors(space, states[0], problems[0]), np.split(points, np.cumsum(sizes)[:-1])
 
 
 def fit_mixture(points: Floats, most: int, seed: int) -> tuple[Floats, Floats, Floats]:
@@ -104,6 +135,16 @@ def novelty(points: Floats, problem: Ints) -> Floats:
         apart = [np.linalg.norm(points[rows] - points[np.roll(rows, s)], axis=1) for s in shifts]
         distances[rows] = np.min(apart, axis=0)
     return distances / distances.mean() if distances.any() else distances + 1
+
+
+def _with_predictors(space: Space, unguided: HiddenStates, problem: Ints) -> Space:
+    weights = novelty(space.points(unguided), problem)
+    targets = problem, space.components(unguided), weights, len(space.means)
+    return replace(
+        space,
+        predictor=_fit_predictor(unguided.prompt_end, *targets),
+        early_predictor=_fit_predictor(unguided.early_prompt_end, *targets),
+    )
 
 
 def _fit_predictor(
