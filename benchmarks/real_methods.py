@@ -101,15 +101,15 @@ def main() -> None:
     parser.add_argument("method", help="a method to train with, or `strategies`")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--problems", type=int, help="how many of the shortest to use")
-    parser.add_argument("--instructions", nargs="+", default=[], help="strategies to test")
+    parser.add_argument("--settings", type=json.loads, default={}, help="more settings, as JSON")
     parser.add_argument("--last-layers", action="store_true", help="adapt only 4, which is faster")
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
     task = TASKS[given.task]
     data = shortest(given.data, task, given.problems or task.problems)
-    settings = SAMPLING | task.settings | {"data": data, "out": given.out}
+    settings = SAMPLING | task.settings | given.settings | {"data": data, "out": given.out}
     if given.method == "strategies":
-        discovery = DISCOVERY | {"instructions": given.instructions}
+        discovery = DISCOVERY | settings.pop("discovery", {})
         outrider.find_strategies(**settings, discovery=discovery)
         return
     outrider.train(

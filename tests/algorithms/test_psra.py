@@ -150,6 +150,14 @@ def test_a_given_instruction_passes_if_it_steers_and_fails_if_not(llama, tmp_pat
     assert "Of the 2 instructions given" in (tmp_path / "out" / "report.html").read_text()
 
 
+def test_a_response_that_was_cut_off_is_the_last_choice_of_exemplar(llama, tmp_path, monkeypatch):
+    whole, cut = "aaaaa 99", "aaaaaaaaaaaa 99"
+    Script(monkeypatch, {"use a": [cut] * 5 + [whole], "": ["bbbbbbbb 99", "cccccccc 99"]})
+    given = repertoires.DISCOVERY | {"instructions": ["use a"]}
+    found = repertoires.discover(llama, tmp_path / "out", discovery=given, max_new_tokens=16)
+    assert {exemplar.solution for exemplar in found.candidates[0].exemplars} == {whole}
+
+
 def test_instructions_are_not_ignored_by_a_folder_that_has_its_candidates(llama, tmp_path):
     repertoires.discover(llama, tmp_path / "out")
     given = repertoires.DISCOVERY | {"instructions": ["use a"]}

@@ -58,7 +58,7 @@ def is_stable(ours: NDArray[np.bool_], others: list[Ints]) -> bool:
 
 
 def typical_rows(points: Floats, rows: Ints, problem: Ints, good: Ints, count: int) -> list[int]:
-    """Return rows of distinct problems: correct ones first, then those nearest the centre."""
+    """Return rows of distinct problems: the best by `good`, and among equals the most central."""
     distance = np.linalg.norm(points[rows] - points[rows].mean(0), axis=1)
     ordered = rows[np.lexsort((distance, -good[rows]))]
     _, firsts = np.unique(problem[ordered], return_index=True)

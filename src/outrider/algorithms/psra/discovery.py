@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 WORDED_EXEMPLARS, WORDINGS = 4, 4
 LEAST_PROBLEMS = 16
+LEAST_LEAD = 0.001
+"""A smaller lead in log score is no skill. It arises where all responses share one component."""
 EFFECT_SAMPLES = 4
 """The most responses to each problem from which the effect of an instruction is measured."""
 
@@ -156,9 +158,13 @@ class Discovery:
     def _exemplars(
         self, trials: Trials, problem: Ints, points: Floats, among: NDArray[np.bool_], count: int
     ) -> list[Exemplar]:
-        """Return typical responses from those marked in `among`, each with its problem."""
-        chosen, rows = [], np.flatnonzero(among)
-        for row in candidates.typical_rows(points, rows, problem, trials.correct, count):
+        """Return typical responses from those marked in `among`, each with its problem.
+
+        Correct ones come first, and then those that were not cut off.
+        """
+        whole = np.array(list(map(len, trials.tokens))) < self.context.params.max_new_tokens
+        chosen, rows, good = [], np.flatnonzero(among), 2 * trials.correct + whole
+        for row in candidates.typical_rows(points, rows, problem, good, count):
             source = self.problems[problem[row]]
             solution = reply_to(source, trials.texts[row]).strip()
             chosen.append(Exemplar(problem=text_of(source.prompt), solution=solution))
@@ -309,5 +315,5 @@ def _predictor_scores(
         "score": score,
         "early_layer": baseline,
         "margin": margin,
-        "beats": score - baseline > margin,
+        "beats": score - baseline > max(margin, LEAST_LEAD),
     }
