@@ -106,6 +106,6 @@ def _extras(rollouts: Sequence[Rollout]) -> Metrics:
     return {name: _mean(values) for name, values in numbers.items()}
 
 
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
+def _mean(values: Iterable[float | np.floating]) -> float | None:
+    listed = list(map(float, values))
     return float(np.mean(listed)) if listed else None

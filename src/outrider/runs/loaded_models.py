@@ -63,7 +63,7 @@ class LoadedModels:
             distributed.once(self._write)(self.training and folder.has_trained())
         yield
         if self.writers and (self.scratch or not self.training):
-            distributed.once(shutil.rmtree)(self._root())
+            distributed.once(lambda: shutil.rmtree(self._root()))()
 
     def _root(self) -> Path:
         if (out := self.values.get("out")) and not self.values.get("dry_run"):

@@ -104,7 +104,7 @@ class MicroBatchLoss:
             return torch.zeros_like(self.advantages)
         current = torch.as_tensor(self.current_logprobs(), device=self.hardware.device)
         ratios = self.batch.split((current - _or_current(self.old, current)).cpu().numpy())
-        return self._column(each[s.completion.written].mean() for s, each in ratios.items())
+        return self._column(float(each[s.completion.written].mean()) for s, each in ratios.items())
 
     def _column(self, values: Iterable[float | Floats]) -> Tensor:
         """One value for each token, from a scalar or an array for each sample."""

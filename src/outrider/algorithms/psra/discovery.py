@@ -261,10 +261,10 @@ class Discovery:
                 instruction=each.instruction,
                 passed=p <= self.config.level,
                 p_value=p,
-                occupancy={name: values.mean() for name, values in share.items()},
+                occupancy={name: float(values.mean()) for name, values in share.items()},
                 accuracy=correct.mean(),
                 footprint=footprint,
-                footprint_occupancy=occupancy(seen, footprint).mean(),
+                footprint_occupancy=float(occupancy(seen, footprint).mean()),
             )
 
         passed = [index for index, each in enumerate(found) if each in repertoire.strategies]

@@ -165,9 +165,9 @@ class Psra(Part):
         self._metrics["gamma"] = effects.opportunity
         for index, name in enumerate(self._metrics["arms"]):
             self._metrics[f"success/{name}"] = float(
-                successes[:, index].sum() / max(tries[:, index].sum(), 1)
+                successes[:, index].sum() / (tries[:, index].sum() or 1)
             )
-            self._metrics[f"budget/{name}"] = float(spent[:, index].sum() / max(spent.sum(), 1))
+            self._metrics[f"budget/{name}"] = float(spent[:, index].sum() / (spent.sum() or 1))
         return [group for row in arms for group in row if group]
 
     def revise(self, batch: Batch) -> Batch:
