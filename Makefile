@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark study
+.PHONY: demo demo-lab test lint benchmark study
 
-# With --resume, a demo that was interrupted goes on, and a finished one shows its table again.
+# A demo that was interrupted goes on, and a finished one shows its results again.
 demo: $(VENV)/with-base
-	$(BIN)/outrider train examples/demo.toml --resume
+	$(BIN)/python examples/demo.py
+
+demo-lab: $(VENV)/with-base
+	$(BIN)/outrider study studies/quick.toml --out runs/quick
 
 test: $(VENV)/with-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
