@@ -1,11 +1,10 @@
 """The problems and responses that the page lets one read, within a budget of bytes."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from typing import Any, NamedTuple
 
 from outrider.evaluation.comparison import pair
@@ -154,7 +153,8 @@ def _shorten_titles(entries: list[Entry]) -> None:
     for dataset in {entry["dataset"] for entry in entries}:
         members = [entry for entry in entries if entry["dataset"] == dataset]
         titles = {entry["title"] for entry in members}
-        opening = os.path.commonprefix(list(titles)) if len(titles) > 1 else ""  # noqa: RUF071
+        columns = takewhile(lambda letters: len(set(letters)) == 1, zip(*titles, strict=False))
+        opening = "".join(letters[0] for letters in columns) if len(titles) > 1 else ""
         start = opening.rfind(" ") + 1
         for entry in members:
             title = f"… {entry['title'][start:]}" if start > 30 else entry["title"]
