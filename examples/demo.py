@@ -44,8 +44,17 @@ def main() -> None:
 
     base, grpo, ours = (given.out / name for name in ("base", *METHODS))
     outrider.write_report(base, grpo, ours, out=given.out / "report.html")
-    outrider.compare(grpo, ours)
-    print("Training took", " and ".join(f"{s:.0f} s for {m}" for m, s in seconds.items()))
+    (gap,) = outrider.compare(grpo, ours, quiet=True).values()
+    print("\nTraining took", " and ".join(f"{s:.0f} s for {m}" for m, s in seconds.items()))
+    for k in 1, EVALUATION["samples"]:
+        print(
+            f"pass@{k} is {gap.before[k]:.1%} with GRPO and {gap.after[k]:.1%} with the recipe "
+            f"({100 * gap.change(k):+.1f} ± {100 * gap.margin[k]:.1f} points)."
+        )
+    print(
+        "These intervals leave out the variation between seeds. In so short a run a tuned GRPO "
+        "keeps its pass@k.\nTo see it collapse, and the methods that prevent that: make demo-lab"
+    )
 
 
 if __name__ == "__main__":

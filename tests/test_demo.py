@@ -7,6 +7,7 @@ from pathlib import Path
 import tiny
 import tomli_w
 
+import outrider
 from outrider.storage import read_rows, read_toml
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
@@ -34,7 +35,8 @@ def test_the_demo_reports_both_methods_and_repeats_no_work(tmp_path, monkeypatch
         [False, False],
         [True, True],
     ]
-    assert f"A is {out / 'grpo'}" in capsys.readouterr().out.replace("\n", "")
+    ours = outrider.compare(out / "base", out / "outrider", quiet=True)["task:word-problems:test"]
+    assert f"and {ours.after[2]:.1%} with the recipe" in capsys.readouterr().out
     assert all(name in (out / "report.html").read_text() for name in ("grpo", "against base"))
     main()
     assert steps() == first
