@@ -14,6 +14,7 @@ from outrider.training.optimizer import Optimizer
 
 PROBLEMS = [{"question": letter, "answer": 7} for letter in "qz"]
 SETTINGS = {"data": PROBLEMS, "reward": "math", "instruction": "", "prompts_per_step": 2}
+ONE_GROUP_OF_8 = SETTINGS | {"prompts_per_step": 1, "group_size": 8}
 
 
 def rehearsed(batch):
@@ -32,6 +33,59 @@ def test_the_first_distinct_correct_solutions_are_drawn_evenly(train, monkeypatc
     assert set(openings) == {"a", "c"}
     assert 12 <= openings.count("a") <= 28
     assert len(read_rows(run.path / "method/solutions.jsonl")) == 2
+
+
+@pytest.mark.parametrize(("favour_hard", "share"), [(True, 7 / 8), (False, 1 / 2)])
+def test_problems_are_drawn_in_proportion_to_their_failures(train, monkeypatch, favour_hard, share):
+    script = Script(monkeypatch, {"q": right(1), "z": right(7)})
+    monkeypatch.setattr(Optimizer, "step", lambda optimizer, lr: 1.0)
+    rehearsal = {"count": 1, "favour_hard": favour_hard}
+    train(method="rehearsal", rehearsal=rehearsal, steps=100, **ONE_GROUP_OF_8)
+    drawn = [text_of(e.prompt) for batch in script.batches[2:] for e in rehearsed(batch)]
+    assert drawn.count("q") / len(drawn) == pytest.approx(share, abs=0.12)
+
+
+def test_a_problem_that_has_become_easy_is_seldom_drawn(train, monkeypatch):
+    script = Script(monkeypatch, {"q": right(1) + right(8) * 99, "z": right(1)})
+    monkeypatch.setattr(Optimizer, "step", lambda optimizer, lr: 1.0)
+    train(method="rehearsal", rehearsal={"count": 1}, steps=44, **ONE_GROUP_OF_8)
+    drawn = [text_of(e.prompt) for batch in script.batches[4:] for e in rehearsed(batch)]
+    assert drawn.count("q") <= 6 and len(drawn) == 40
+
+
+@pytest.mark.parametrize(
+    ("reward", "answers", "spelt"),
+    [
+        ("math", ["0.5", "2", "3", "4"], ["\\frac{1}{2}", "2", "3", "4"]),
+        ("text", ["North", "East", "South", "West"], ["north", "east", "south", "west"]),
+        ("choice", "ABCD", "ABCD"),
+    ],
+)
+@pytest.mark.parametrize("luck_guard", [True, False])
+def test_a_guessed_answer_is_not_stored(train, monkeypatch, reward, answers, spelt, luck_guard):
+    """The model picks one of four answers blindly, except on the problem that it knows."""
+    guesses = [f"\\boxed{{{each}}}" for each in spelt]
+    Script(monkeypatch, {"qq": guesses, "zz": guesses[:1] * 3 + guesses[1:2]})
+    rows = [{"question": f"qq {n}", "answer": answer} for n, answer in enumerate(answers)]
+    rows.append({"question": "zz", "answer": answers[0]})
+    if reward == "choice":
+        rows = [row | {"choices": ["a cat", "a dog", "a hen", "a fox"]} for row in rows]
+    settings = SETTINGS | {"data": rows, "reward": reward, "prompts_per_step": 5, "steps": 1}
+    run = train(method="rehearsal", rehearsal={"luck_guard": luck_guard}, **settings)
+
+    stored = [text_of(row["prompt"]) for row in read_rows(run.path / "method/solutions.jsonl")]
+    assert sorted(text[:2] for text in stored) == ([] if luck_guard else ["qq"] * 4) + ["zz"]
+    assert run.metrics[0]["rehearsal/lucky_groups"] == (4 if luck_guard else 0)
+
+
+def test_guesses_outlast_their_step_and_a_resume(train, monkeypatch):
+    """The model often gives 7 as a wrong answer. A step later, 7 is right once in eight."""
+    rows = [{"question": "q", "answer": 7}, {"question": "z", "answer": 5}]
+    Script(monkeypatch, {"q": right(0) + right(1), "z": right(8) + ["so 1."] * 8})
+    settings = SETTINGS | {"data": rows, "method": "rehearsal", "group_size": 8}
+    train(steps=1, **settings)
+    run = train(steps=2, resume=True, **settings)
+    assert [step["rehearsal/lucky_groups"] for step in run.metrics] == [0, 1]
 
 
 @pytest.mark.parametrize("method", ["rehearsal", "dr-grpo+rehearsal", "dars+rehearsal"])
@@ -90,8 +144,8 @@ def test_the_recipes_estimator_yields_to_one_that_is_added(added, estimator):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (4, 4, 0.4)),
-        ({"prompts_per_step": "2"}, (4, 2, 0.4)),
+        ({}, (4, 2, 0.4)),
+        ({"prompts_per_step": "1"}, (4, 1, 0.4)),
         ({"group_size": 6, "minibatches": 1, "rehearsal.weight": 0.5}, (6, 1, 0.5)),
         ({"method": "rehearsal+second-chance"}, (8, 1, 0.1)),
     ],
