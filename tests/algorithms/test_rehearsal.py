@@ -48,7 +48,9 @@ def test_problems_are_drawn_in_proportion_to_their_failures(train, monkeypatch, 
 def test_a_problem_that_has_become_easy_is_seldom_drawn(train, monkeypatch):
     script = Script(monkeypatch, {"q": right(1) + right(8) * 99, "z": right(1)})
     monkeypatch.setattr(Optimizer, "step", lambda optimizer, lr: 1.0)
-    train(method="rehearsal", rehearsal={"count": 1}, steps=44, **ONE_GROUP_OF_8)
+    train(
+        method="rehearsal", rehearsal={"count": 1, "favour_hard": True}, steps=44, **ONE_GROUP_OF_8
+    )
     drawn = [text_of(e.prompt) for batch in script.batches[4:] for e in rehearsed(batch)]
     assert drawn.count("q") <= 6 and len(drawn) == 40
 
@@ -110,8 +112,10 @@ def test_the_gradient_is_that_of_the_weighted_likelihood(train, llama, monkeypat
     torch.testing.assert_close(gradients, [model.model.norm.weight.grad])
 
 
-def test_solutions_after_the_checkpoint_are_forgotten_on_a_resume(train):
+@pytest.mark.parametrize("rehearsal", [{}, {"favour_hard": True, "count": 1}])
+def test_solutions_after_the_checkpoint_are_forgotten_on_a_resume(train, rehearsal):
     settings = {"method": "outrider", "steps": 4, "checkpoint_every": 2, "max_new_tokens": 30}
+    settings["rehearsal"] = rehearsal
     whole, parts = train("whole", **settings), train("parts", **settings)
     assert whole.metrics[3]["rehearsal/solutions"] > whole.metrics[1]["rehearsal/solutions"] > 0
     (parts.path / "checkpoints/step-000004").rename(parts.path / "checkpoints/lost")
@@ -144,8 +148,8 @@ def test_the_recipes_estimator_yields_to_one_that_is_added(added, estimator):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (4, 2, 0.4)),
-        ({"prompts_per_step": "1"}, (4, 1, 0.4)),
+        ({}, (4, 4, 0.4)),
+        ({"prompts_per_step": "2"}, (4, 2, 0.4)),
         ({"group_size": 6, "minibatches": 1, "rehearsal.weight": 0.5}, (6, 1, 0.5)),
         ({"method": "rehearsal+second-chance"}, (8, 1, 0.1)),
     ],

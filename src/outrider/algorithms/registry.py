@@ -59,7 +59,7 @@ RECIPES = {
     "outrider": Recipe(
         ["rehearsal", "second-chance"],
         "graded-maxrl",
-        {"group_size": 4, "minibatches": 2, "rehearsal.weight": 0.4, "rehearsal.count": 1},
+        {"group_size": 4, "minibatches": 4, "rehearsal.weight": 0.4},
     )
 }
 METHOD_COMMANDS = {name: each for part in PARTS.values() for name, each in part.commands.items()}

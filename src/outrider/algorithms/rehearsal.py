@@ -33,7 +33,7 @@ class Rehearsal(Part):
     """A step trains on this number times --prompts-per-step of the stored solutions."""
     kept: PositiveInt = 8
     """The most distinct solutions that are stored for one problem. The first ones are kept."""
-    favour_hard: bool = True
+    favour_hard: bool = False
     """Draw problems in proportion to the share of their latest group that failed, not evenly."""
     luck_guard: bool = True
     """Do not store a solution whose answer the model may well have guessed."""

@@ -24,7 +24,7 @@ NOW_BY_TOKEN = {"maxrl", "graded-maxrl", "bbg", "w-reinforce"}
 EARLIER_BEHAVIOUR: dict[str, Values] = {
     "svs": {"more_updates": False, "wording": "invent"},
     "psra": {"transfer_failures": True},
-    "rehearsal": {"favour_hard": False, "luck_guard": False},
+    "rehearsal": {"luck_guard": False},
 }
 """By part, settings whose default differs from what the part did before they existed. A stored run
 that lacks one gets the value here."""

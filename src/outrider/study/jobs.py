@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from outrider.algorithms.registry import find_parts, find_recipe
+from outrider.algorithms.registry import find_parts
 from outrider.algorithms.settings import train_config
 from outrider.config.engine import RunConfig
 from outrider.config.sampling import SamplingParams
@@ -150,11 +150,7 @@ class Job:
         stored, own = flatten(read_settings(files[0])) if files else {}, flatten(self.settings)
         changed = flatten(EARLIER_BEHAVIOUR).keys() & stored.keys()
         parts = find_parts(self.settings["method"])  # a search may also try other methods
-        keys = {key for key in changed - own.keys() if key.partition(".")[0] in parts}
-        recipe = find_recipe(self.settings["method"])
-        if recipe and "rehearsal.favour_hard" in keys and not stored["rehearsal.favour_hard"]:
-            keys |= recipe.settings.keys() - own.keys()  # these changed at the same time
-        return {key: stored[key] for key in keys}
+        return {key: stored[key] for key in changed - own.keys() if key.partition(".")[0] in parts}
 
     def _evaluate(self, eval_point: str, model: str) -> Command:
         """Return the command that evaluates `model` as the run would without the overrides."""
