@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from real_problems import measured
 
 import outrider
 from outrider import console
@@ -60,12 +61,6 @@ def job(entrant: str, lr: float, seed: int, out: Path) -> Job:
     return Job(out / entrant / f"lr-{lr}-seed-{seed}", settings, {"eval_data": []}, ("end",))
 
 
-def measured(evaluation: Path, run: Path | None = None) -> Point:
-    steps = RunFolder(run).read().metrics if run else []
-    tokens, seconds = (sum(step[key] for step in steps) for key in ("generated_tokens", "seconds"))
-    return Point(RunFolder(evaluation).history().at(None)[0], tokens, seconds)
-
-
 def at_end(job: Job) -> Point:
     return measured(job.folder("end"), job.path)
 
@@ -86,12 +81,10 @@ def interpolated(job: Job) -> Point:
 
 def newly_solved(base: Point, point: Point) -> int:
     """Count the problems that no sample of the base model solved, and some sample now does."""
-    counts = on_shared_problems([base.stored.counts(), point.stored.counts()])
-    before, after = (
-        each.pass_at([p.stored.evaluation.samples])[:, 0] > 0
-        for each, p in zip(counts, (base, point), strict=True)
+    before, after = on_shared_problems([base.stored.counts(), point.stored.counts()])
+    return sum(
+        bool(now and not then) for then, now in zip(before.correct, after.correct, strict=True)
     )
-    return int((after & ~before).sum())
 
 
 def row(points: list[Point], base: Point, recipe: list[Point]) -> dict:
@@ -129,10 +122,9 @@ def main() -> None:
                 raise SystemExit(next(iter(failures.values())))
             return jobs
 
-        searched = {name: each for name, each in rates.items() if len(each) > 1}
-        trials = run({n: [job(n, lr, SEARCH_SEED, out) for lr in searched[n]] for n in searched})
+        trials = run({n: [job(n, lr, SEARCH_SEED, out) for lr in rates[n]] for n in rates})
         scores = {name: [at_end(job).first_try for job in jobs] for name, jobs in trials.items()}
-        chosen = {name: each[np.argmax(scores.get(name, 0))] for name, each in rates.items()}
+        chosen = {name: each[np.argmax(scores[name])] for name, each in rates.items()}
         seeds = range(given.seeds)
         finals = run({n: [job(n, lr, s, out) for s in seeds] for n, lr in chosen.items()})
 
@@ -143,7 +135,7 @@ def main() -> None:
     rows |= {name: row(points, base, ends["outrider"]) for name, points in ends.items()}
     for name, jobs in finals.items():
         steps = np.mean([len(RunFolder(job.path).read().metrics) for job in jobs])
-        rows[name] |= {"lr": chosen[name], "search": scores.get(name), "steps": steps}
+        rows[name] |= {"lr": chosen[name], "search": scores[name], "steps": steps}
     (out / "summary.json").write_text(json.dumps(rows, indent=1))
     print(f"The results are in {out / 'summary.json'}")
 

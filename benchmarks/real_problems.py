@@ -76,16 +76,20 @@ def main() -> None:
     against = (f"against {name}" for name in ["base", *jobs])
     print("set", "method", "pass@1", f"pass@{SAMPLES}", *against, "cost", sep=" | ")
     for number, name in enumerate(["MAWPS", "SVAMP"]):
-        base = [measured(jobs["grpo"][0], "start", number)]
-        ends = {m: [measured(job, "end", number) for job in each] for m, each in jobs.items()}
+        base = [measured(jobs["grpo"][0].folder("start"), None, number)]
+        ends = {
+            m: [measured(job.folder("end"), job.path, number) for job in each]
+            for m, each in jobs.items()
+        }
         for method, points in ({"base": base} | ends).items():
             print(name, method, *columns(points, base, *ends.values()), sep=" | ")
 
 
-def measured(job: Job, moment: str, number: int) -> Point:
-    steps = RunFolder(job.path).read().metrics if moment == "end" else []
+def measured(evaluation: Path, run: Path | None = None, number: int = 0) -> Point:
+    """Return an evaluation's result on the set with this number, with the cost of `run`."""
+    steps = RunFolder(run).read().metrics if run else []
     tokens, seconds = (sum(step[key] for step in steps) for key in ("generated_tokens", "seconds"))
-    return Point(RunFolder(job.folder(moment)).history().at(None)[number], tokens, seconds)
+    return Point(RunFolder(evaluation).history().at(None)[number], tokens, seconds)
 
 
 def columns(points: list[Point], *others: list[Point]) -> list[str]:
