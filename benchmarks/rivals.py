@@ -10,7 +10,7 @@ import json
 import shutil
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,11 +42,11 @@ class Contest:
     test: str
     ours: str
     """The entrant that every other is compared with."""
-    equal_seconds: list[str]
-    """The entrants that also train on until they have had about as many seconds as ours."""
     shared: dict
     entrants: dict[str, dict]
     """Each entrant's settings over the shared ones. `rates` lists the learning rates to try."""
+    equal_seconds: dict[str, int] = field(default_factory=dict)
+    """The entrants that also train on, each with the tokens that take it as long as ours takes."""
 
     def rates(self, entrant: str) -> list[float]:
         return (self.shared | self.entrants[entrant])["rates"]
@@ -75,15 +75,13 @@ class Contest:
         samples, seed = job.settings["eval_samples"], job.settings["seed"]
         return measured(self.evaluated(model, samples, out, seed), job.path)
 
-    def continued(self, job: Job, ours: Job) -> Job:
-        """Return a job that goes on from a copy of `job`, for the seconds that `ours` took more."""
+    def continued(self, job: Job, tokens: int) -> Job:
+        """Return a job that goes on from a copy of `job`, up to this many tokens."""
         path = self.out / f"{job.path.parent.name}-equal-seconds" / job.path.name
         if not path.exists():
             results = shutil.ignore_patterns("model", "judged", "interpolated")
             shutil.copytree(job.path, path, ignore=results)
-        end = at_end(job)
-        budget = round(end.tokens * max(1, at_end(ours).seconds / end.seconds))
-        return replace(job, path=path, settings=job.settings | {"total_tokens": budget})
+        return replace(job, path=path, settings=job.settings | {"total_tokens": tokens})
 
 
 def at_end(job: Job) -> Point:
@@ -103,6 +101,7 @@ def row(points: list[Point], base: Point, ours: list[Point]) -> dict:
         "against_base": change_in_reach([base], points),
         "our_lead": change_in_reach(points, ours),
         "our_lead_at_1": change_in_reach(points, ours, 1),
+        "seconds_by_seed": [point.seconds for point in points],
         "newly_solved": over_seeds([newly_solved(base, point) for point in points]),
     }
 
@@ -116,8 +115,8 @@ def compete(contest: Contest, names: list[str], seeds: range, run: Callable[[Job
     finals = run({n: [contest.job(n, lr, seed) for seed in seeds] for n, lr in chosen.items()})
     finals |= run(
         {
-            f"{name}-equal-seconds": [*map(contest.continued, finals[name], finals[contest.ours])]
-            for name in contest.equal_seconds
+            f"{name}-equal-seconds": [contest.continued(job, tokens) for job in finals[name]]
+            for name, tokens in contest.equal_seconds.items()
             if name in finals
         }
     )
