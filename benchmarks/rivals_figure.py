@@ -9,9 +9,9 @@ from matplotlib import pyplot
 OURS = {"outrider": "the recipe", "light": "the recipe, lighter form"}
 LABELS = OURS | {
     "maxrl": "MaxRL (the default)",
-    "maxrl-equal-seconds": "MaxRL, for longer",
+    "maxrl-equal-seconds": "MaxRL at equal seconds",
     "grpo": "GRPO",
-    "grpo-equal-seconds": "GRPO, for longer",
+    "grpo-equal-seconds": "GRPO at equal seconds",
     "grpo-kl": "GRPO with KL",
     "grpo-entropy": "GRPO with an entropy bonus",
     "grpo-interpolated": "GRPO, interpolated",
@@ -35,10 +35,14 @@ def main() -> None:
         for name in names:
             value, margin = (100 * rows[name][key][k] for key in ("pass_at", "margin"))
             colour = "black" if name in OURS else "C0"
-            axes.errorbar(value, LABELS.get(name, name), xerr=margin, fmt="o", color=colour)
+            face = "white" if name.endswith("equal-seconds") else colour
+            style = {"fmt": "o", "color": colour, "markerfacecolor": face}
+            axes.errorbar(value, LABELS.get(name, name), xerr=margin, **style)
         axes.set(xlabel=f"pass@{k}, %", xlim=(25, 102))
         axes.grid(axis="y", color="0.92")
-    figure.suptitle("Dial: means and 95% intervals over seeds. The base model is dotted.", size=10)
+    figure.suptitle(
+        "●  equal tokens      ○  the seconds of the lighter form      ⋮  base model", size=10
+    )
     figure.savefig(Path(__file__).parents[1] / "docs" / "dial.png", dpi=110)
 
 
