@@ -18,7 +18,7 @@ from real_problems import measured
 
 import outrider
 from outrider import console
-from outrider.evaluation.comparison import on_shared_problems
+from outrider.evaluation.comparison import compare
 from outrider.runs.folder import EVALS, RunFolder
 from outrider.storage import read_toml
 from outrider.study.jobs import Job
@@ -90,10 +90,7 @@ def at_end(job: Job) -> Point:
 
 def newly_solved(base: Point, point: Point) -> int:
     """Count the problems that no sample of the base model solved, and some sample now does."""
-    before, after = on_shared_problems([base.stored.counts(), point.stored.counts()])
-    return sum(
-        bool(now and not then) for then, now in zip(before.correct, after.correct, strict=True)
-    )
+    return len(compare(base.stored.counts(), point.stored.counts(), every_k=False).entered)
 
 
 def row(points: list[Point], base: Point, ours: list[Point]) -> dict:
